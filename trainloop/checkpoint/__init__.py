@@ -1,0 +1,1 @@
+"""Finds training state, writes it durably and checks it at a resume."""

@@ -1,0 +1,102 @@
+"""What a checkpoint holds, and how that is spread over its files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from trainloop.checkpoint.encoding import Encoder, Known, decode
+from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
+from trainloop.errors import DamagedCheckpoint, TrainloopError
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+@dataclass
+class Contents:
+    # Equal on all processes, so only the main one's are saved. Both are keyed by the object's path.
+    weights: dict[str, dict[str, Any]] = field(default_factory=dict)
+    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Everything else: one dict if the processes agree on it, or else one for each.
+    processes: list[dict[str, Any]] = field(default_factory=list)
+
+
+def encode(contents: Contents, position: list[int]) -> tuple[bytes, dict[str, dict[str, Tensor]]]:
+    """`state.json`, and the tensors of each other file. They still alias the live ones."""
+    model, optimizers, rest = Encoder(), Encoder(), Encoder()
+    others = {path: weights for path, weights in contents.weights.items() if path != "model"}
+    tree = {
+        "position": position,
+        "model": model.encode(contents.weights.get("model", {}), ""),
+        "weights": rest.encode(others, ""),
+        "optimizers": optimizers.encode(contents.optimizers, ""),
+        "processes": [
+            rest.encode(own, f"process{rank}" if rank else "")
+            for rank, own in enumerate(contents.processes)
+        ],
+    }
+    tensors = {
+        MODEL_FILE: model.tensors,
+        OPTIMIZER_FILE: optimizers.tensors,
+        "state.safetensors": rest.tensors,
+    }
+    text = json.dumps(tree, separators=(",", ":")).encode()
+    return text, {name: table for name, table in tensors.items() if table}
+
+
+@contextmanager
+def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
+    """The hashes held, but what they cover is not something that trainloop wrote."""
+    try:
+        yield
+    except TrainloopError:
+        raise
+    except Exception as error:
+        raise DamagedCheckpoint(f"{checkpoint.path} cannot be read: {error!r}") from error
+
+
+def read(checkpoint: Checkpoint) -> Contents:
+    """Of a verified checkpoint. The tensors are mapped from its files: copy what you keep."""
+
+    def table(name: str) -> Any:
+        listed = name in checkpoint.manifest["files"]
+        return (load_file(checkpoint.path / name) if listed else {}).__getitem__
+
+    with malformed_as_damage(checkpoint):
+        tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
+        rest = table("state.safetensors")
+        return Contents(
+            {"model": decode(tree["model"], table(MODEL_FILE)), **decode(tree["weights"], rest)},
+            decode(tree["optimizers"], table(OPTIMIZER_FILE)),
+            decode(tree["processes"], rest),
+        )
+
+
+def flatten(contents: Contents) -> dict[str, Any]:
+    """Every leaf by its dotted name, for comparing two states."""
+    leaves: dict[str, Any] = {}
+
+    def visit(value: Any, path: str) -> None:
+        if isinstance(value, Known):
+            visit(value.name if value.content is None else value.content, path)
+        elif isinstance(value, dict) and value:
+            for key, item in value.items():
+                visit(item, f"{path}.{key}".strip("."))
+        elif isinstance(value, list | tuple) and any(
+            isinstance(item, Known | dict | Tensor) for item in value
+        ):
+            visit(dict(enumerate(value)), path)
+        else:
+            leaves[path] = value
+
+    for rank, own in enumerate(contents.processes):
+        visit(own, f"process{rank}" if rank else "")
+    visit(contents.weights, "")
+    visit(contents.optimizers, "")
+    leaves.pop("", None)
+    return leaves

@@ -1,0 +1,134 @@
+"""A checkpoint's commit record, and the check of the checkpoint against it. Needs no torch."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from trainloop.checkpoint import files
+from trainloop.errors import DamagedCheckpoint, ResumeError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+STATE_FILE = "state.json"
+MODEL_FILE = "model.safetensors"
+# An empty file in each safety save, so that retention need not read manifests to find them.
+SAFETY_MARK = "safety"
+CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
+
+Manifest = dict[str, Any]
+_MAX_BYTES = 256 * 2**20
+_FILE_NAME = re.compile(r"\w[\w.-]*")
+_NUMBER = int | float
+_SHAPE = {
+    "names": list,
+    "digest": str,
+    "settings": dict,
+    "origin": dict,
+    "environment": {"threads": int, "processes": int},
+    "logs": {"marks": dict, "means": dict},
+    "files": {STATE_FILE: dict},
+    "state": {
+        **dict.fromkeys(["epoch", "step", "batch", "total_batches", "batches_per_step"], int),
+        **dict.fromkeys(["evaluated_step", "evaluations_since_record"], int),
+        **dict.fromkeys(["finished", "evaluation_cut", "epoch_exhausted", "stop_requested"], bool),
+        "metrics": dict,
+        "best": dict | None,
+        "record": _NUMBER | None,
+    },
+}
+
+
+def _checksum(manifest: Manifest) -> str:
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+
+def serialize(manifest: Manifest) -> bytes:
+    manifest = {"format": FORMAT_VERSION, **manifest}
+    manifest["checksum"] = _checksum(manifest)
+    # One section a line: `indent` would leave the fast encoder.
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def digest_of(listing: dict[str, dict[str, Any]]) -> str:
+    """The digest of the training state: its files hold no logs, clocks or settings."""
+    hashes = [f"{name}:{entry['xxh3']}" for name, entry in sorted(listing.items()) if entry["size"]]
+    return xxhash.xxh3_64_hexdigest(",".join(hashes).encode())
+
+
+def read(checkpoint: Path) -> Manifest:
+    path = checkpoint / MANIFEST
+    if not path.is_file():
+        raise DamagedCheckpoint(f"{path} is missing")
+    try:
+        manifest = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_BYTES else None
+    except (ValueError, RecursionError):
+        manifest = None
+    except OSError as error:
+        raise ResumeError(f"cannot read {path}: {error.strerror}") from None
+    version = manifest.get("format") if isinstance(manifest, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ResumeError(
+            f"{checkpoint} has format version {version}, newer than this trainloop's "
+            f"{FORMAT_VERSION}. Upgrade trainloop to open it."
+        )
+    if version != FORMAT_VERSION or not _is_sound(manifest):
+        raise DamagedCheckpoint(f"{path} is damaged")
+    return manifest
+
+
+def _is_sound(manifest: Any) -> bool:
+    if manifest.get("checksum") != _checksum(manifest) or not _fits(manifest, _SHAPE):
+        return False
+    state = manifest["state"]
+    names = list(manifest["names"])
+    if state["best"] is not None:
+        if not _fits(state["best"], {"value": _NUMBER, "step": int, "checkpoint": str}):
+            return False
+        names.append(state["best"]["checkpoint"])
+    return (
+        bool(manifest["names"])
+        and state["batches_per_step"] > 0
+        and manifest["environment"]["threads"] > 0
+        and all(isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) for name in names)
+        and all(isinstance(value, _NUMBER) for value in state["metrics"].values())
+        and all(_fits(m, {"size": int, "tail": str}) for m in manifest["logs"]["marks"].values())
+        and all(
+            _FILE_NAME.fullmatch(name) and _fits(entry, {"size": int, "xxh3": str})
+            for name, entry in manifest["files"].items()
+        )
+    )
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            key in value and _fits(value[key], inner) for key, inner in shape.items()
+        )
+    return isinstance(value, shape) and (shape is not int or 0 <= value < 2**63)
+
+
+def verify(checkpoint: Path) -> Manifest:
+    """The manifest, once every file is found to be as it was written."""
+    manifest = read(checkpoint)
+
+    def check(name: str) -> None:
+        path, entry = checkpoint / name, manifest["files"][name]
+        if not path.is_file() or path.is_symlink():
+            raise DamagedCheckpoint(f"{path} is missing")
+        if (size := path.stat().st_size) != entry["size"]:
+            raise DamagedCheckpoint(f"{path} is damaged: {size} bytes, not {entry['size']}")
+        if files.hash_file(path) != entry["xxh3"]:
+            raise DamagedCheckpoint(f"{path} is damaged: its content is not what was written")
+
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(check, manifest["files"]))
+    except OSError as error:
+        raise ResumeError(f"cannot read {checkpoint}: {error}") from None
+    return manifest

@@ -1,0 +1,278 @@
+"""What a Trainer held when it first started.
+
+The user's code builds the same objects in every process, so a checkpoint refers to them by their
+paths here. Their plain starting values are the run's settings.
+"""
+
+import copy
+import dataclasses
+import io
+import weakref
+from argparse import Namespace
+from collections import deque
+from collections.abc import Collection, Iterator
+from enum import Enum, auto
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainloop import rng
+from trainloop.checkpoint import optimizers, settings, weights
+from trainloop.checkpoint.encoding import Unsaveable
+from trainloop.hashing import content_hash
+
+# These go by their own names, as in a recipe. Other attributes are under "trainer.".
+_SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
+_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"}
+
+
+class Kind(Enum):
+    IGNORED = auto()
+    SCALAR = auto()
+    # A tensor, an array or a generator.
+    DATA = auto()
+    MODULE = auto()
+    OPTIMIZER = auto()
+    STATEFUL = auto()
+    CONTAINER = auto()
+    TUPLE = auto()
+    RECORD = auto()
+    # It cannot be saved, which is fine for as long as it does not change.
+    OPAQUE = auto()
+
+
+def join(path: str, key: object) -> str:
+    if path == "trainer" and key in _SECTIONS:
+        return str(key)
+    return f"{path}.{key}" if key != "" else path
+
+
+def items_of(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+class Origin:
+    def __init__(
+        self,
+        trainer: object,
+        generators: dict[str, Any],
+        left_out: Collection[str],
+        ignored_types: tuple[type, ...],
+    ) -> None:
+        self.trainer, self.generators = trainer, generators
+        self._left_out, self._ignored_types = left_out, ignored_types
+        self.settings: dict[str, Any] = {"trainer": type(trainer).__name__}
+        # By path: plain starting values, attribute names, parameter names and hashes.
+        self.plain: dict[str, Any] = {}
+        self.keys: dict[str, list[str]] = {}
+        self.layouts: dict[str, set[str]] = {}
+        self.hashes: dict[str, str] = {}
+        self.ignored: dict[str, Any] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.schedulers: dict[str, LRScheduler] = {}
+        self._objects: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._definitions: dict[Any, None] = {type(trainer): None}
+        self._opaque: list[str] = []
+
+        self._register(generators, "rng")
+        for name, generator in generators.items():
+            self._register(generator, f"rng.{name}")
+        self._visit_attributes(trainer, "trainer", strict=True)
+        for path, optimizer in self.optimizers.items():
+            self.settings |= optimizers.settings_of(optimizer, path, self._names)
+        self.settings = {key: settings.show(key, value) for key, value in self.settings.items()}
+        tensors = [self.hashes[name] for name in sorted(self.hashes)]
+        self.identity = {
+            "source": settings.source_hash(self._definitions),
+            "initial_weights": content_hash(tensors),
+        }
+        self.hashes |= {name: self.hash_opaque(self.get(name)) for name in self._opaque}
+
+    def kind_of(self, value: Any) -> Kind:
+        if settings.is_scalar(value):
+            return Kind.SCALAR
+        if isinstance(value, Tensor | np.ndarray) or rng.is_generator(value):
+            return Kind.DATA
+        if isinstance(value, nn.Module):
+            return Kind.MODULE
+        if isinstance(value, Optimizer):
+            return Kind.OPTIMIZER
+        if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+            return Kind.STATEFUL
+        if isinstance(value, self._ignored_types) or value is self.trainer:
+            return Kind.IGNORED
+        if isinstance(value, dict | list | deque | set):
+            return Kind.CONTAINER
+        if isinstance(value, tuple | frozenset):
+            return Kind.TUPLE
+        is_record = dataclasses.is_dataclass(type(value))
+        return (
+            Kind.RECORD if is_record or type(value) in (SimpleNamespace, Namespace) else Kind.OPAQUE
+        )
+
+    def attributes(self, owner: Any) -> dict[str, Any]:
+        if not hasattr(owner, "__dict__"):
+            return {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
+        left_out = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+        if owner is self.trainer:
+            found = {key: vars(owner)[key] for key in _SECTIONS} | vars(owner)
+            return {key: value for key, value in found.items() if key not in self._left_out}
+        return {key: value for key, value in vars(owner).items() if key not in left_out}
+
+    def get(self, name: str) -> Any:
+        found = self._objects.get(name)
+        return found() if isinstance(found, _Weak) else found
+
+    def name_of(self, value: Any) -> str | None:
+        name = self._names.get(id(value))
+        return name if name is not None and self.get(name) is value else None
+
+    def parameters(self) -> dict[str, Tensor]:
+        found = {name: self.get(name) for name in self._objects}
+        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+    def hash_opaque(self, value: Any) -> str:
+        def is_tracked_elsewhere(part: Any) -> bool:
+            is_ignored = isinstance(part, self._ignored_types) or part is self.trainer
+            return part is not value and (is_ignored or self.name_of(part) is not None)
+
+        return content_hash(value, is_tracked_elsewhere)
+
+    def _register(self, value: Any, name: str) -> None:
+        # Weakly, or an average that is rebound on every step would stay in memory twice.
+        self._objects[name] = _Weak(value) if isinstance(value, Tensor | np.ndarray) else value
+        self._names[id(value)] = name
+
+    def _visit_attributes(self, owner: Any, path: str, strict: bool) -> None:
+        attributes = self.attributes(owner)
+        self.keys[path] = list(attributes)
+        for key, value in attributes.items():
+            self._visit(value, join(path, key), strict)
+
+    def _visit(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> None:
+        """Outside `strict`, as inside a module, what cannot be saved is left to its owner.
+
+        `is_copy` marks the inside of a `state_dict`, whose containers and tensors are temporary.
+        """
+        kind = self.kind_of(value)
+        if kind is Kind.IGNORED:
+            self.ignored[path] = value
+        if kind is Kind.IGNORED or self.name_of(value):
+            return
+        if settings.is_plain(value):
+            self.plain[path] = value if kind is Kind.SCALAR else copy.deepcopy(value)
+            self.settings[path] = self.plain[path]
+            if not is_copy:
+                self._register_containers(value, path)
+            return
+        is_temporary = is_copy and kind in (Kind.DATA, Kind.CONTAINER)
+        if kind is not Kind.TUPLE and not is_temporary:
+            self._register(value, path)
+        if kind in (Kind.RECORD, Kind.TUPLE) and type(value) not in (tuple, frozenset):
+            self._register(type(value), f"<{type(value).__qualname__}>")
+        if strict or kind is Kind.MODULE:
+            self.settings[path] = type(value).__name__
+        self._definitions[value if isinstance(value, FunctionType) else type(value)] = None
+
+        if kind in (Kind.CONTAINER, Kind.TUPLE) and not isinstance(value, set | frozenset):
+            for key, item in items_of(value):
+                self._visit(item, join(path, key), strict, is_copy)
+        elif kind is Kind.DATA and not rng.is_generator(value):
+            self.hashes[path] = content_hash(value.detach() if isinstance(value, Tensor) else value)
+        elif kind is Kind.RECORD:
+            self._visit_attributes(value, path, strict)
+        elif kind is Kind.MODULE:
+            self._visit_module(value, path)
+        elif kind is Kind.OPTIMIZER:
+            self.optimizers[path] = value
+        elif kind is Kind.STATEFUL:
+            self._visit_stateful(value, path)
+        elif kind is Kind.OPAQUE:
+            self._visit_opaque(value, path, strict)
+
+    def _register_containers(self, value: Any, path: str) -> None:
+        if isinstance(value, dict | list | set):
+            self._register(value, path)
+        if isinstance(value, dict | list | tuple):
+            for key, item in items_of(value):
+                if isinstance(item, dict | list | set | tuple):
+                    self._register_containers(item, join(path, key))
+
+    def _visit_module(self, module: nn.Module, path: str) -> None:
+        self.layouts[path] = {weights.plain(name) for name, _ in module.named_parameters()}
+        layers = {
+            join(path, name): layer
+            for name, layer in weights.layers_of(module).items()
+            if layer is module or not self.name_of(layer)
+        }
+        frozen = []
+        for name, layer in layers.items():
+            if name != path:
+                self._register(layer, name)
+            self._definitions[type(layer)] = None
+            self.settings[name] = type(layer).__name__
+            for key, tensor in (layer._parameters | layer._buffers).items():
+                if tensor is None or self.name_of(tensor):
+                    continue
+                self._register(tensor, own := join(name, key))
+                if not is_lazy(tensor):
+                    self.hashes[own] = content_hash(tensor.detach())
+                if key in layer._parameters and not is_lazy(tensor):
+                    dtype = str(tensor.dtype).removeprefix("torch.")
+                    self.settings[f"{own}.shape"] = f"{dtype}{list(tensor.shape)}"
+                    frozen += [own] * (not tensor.requires_grad)
+        self.settings[f"{path}.frozen"] = sorted(frozen)
+        for name, layer in layers.items():
+            self._visit_attributes(layer, name, strict=False)
+
+    def _visit_stateful(self, value: Any, path: str) -> None:
+        state = value.state_dict()
+        if isinstance(value, LRScheduler):
+            self.schedulers[path] = value
+            self._visit_scheduler(value, path)
+        if not isinstance(state, dict):
+            self._visit(state, f"{path}.state", strict=True, is_copy=True)
+            return
+        derived = optimizers.SCHEDULER_PROGRESS | {"_schedulers", "lr_lambdas"}
+        for key, item in state.items():
+            if not (path in self.schedulers and key in derived):
+                self._visit(item, join(path, key), strict=True, is_copy=True)
+
+    def _visit_scheduler(self, scheduler: Any, path: str) -> None:
+        """The parts of a schedule that its `state_dict` leaves out or nests."""
+        lambdas = {id(function): function for function in getattr(scheduler, "lr_lambdas", ())}
+        for number, own in enumerate(lambdas.values()):
+            name = join(path, number or "")
+            if dataclasses.is_dataclass(own):
+                self.settings |= {f"{name}.{key}": item for key, item in vars(own).items()}
+            else:
+                self.settings[f"{name}.values"] = optimizers.sample_schedule(own)
+        for number, inner in enumerate(getattr(scheduler, "_schedulers", ())):
+            self.settings[f"{path}._schedulers.{number}"] = type(inner).__name__
+            self._visit_stateful(inner, f"{path}._schedulers.{number}")
+            del self.schedulers[f"{path}._schedulers.{number}"]
+
+    def _visit_opaque(self, value: Any, path: str, strict: bool) -> None:
+        if isinstance(value, Enum):
+            self._objects.pop(path)
+            for member in type(value):
+                self._register(member, f"<{member}>")
+            self.settings[path] = value
+        elif strict and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            remedy = "Keep a count, and derive the next item from it"
+            raise Unsaveable(path, "an iterator's position is hidden", remedy)
+        elif strict:
+            self._opaque.append(path)
+            self.settings |= settings.describe(path, value)
+        elif isinstance(value, FunctionType):
+            self.settings[path] = value
+
+
+class _Weak(weakref.ref):
+    pass

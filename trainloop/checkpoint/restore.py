@@ -1,0 +1,248 @@
+"""Puts a captured state back into the objects that the user's code has built."""
+
+import copy
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainloop import rng
+from trainloop.checkpoint import optimizers, weights
+from trainloop.checkpoint.capture import DELETED, LEFT_ALONE, ON_DEVICE
+from trainloop.checkpoint.contents import Contents
+from trainloop.checkpoint.encoding import Known
+from trainloop.checkpoint.origin import Kind, Origin, items_of, join
+from trainloop.checkpoint.settings import is_plain, is_scalar
+from trainloop.errors import ResumeError
+from trainloop.hashing import content_hash
+
+
+class _Missing(ResumeError):
+    pass
+
+
+class Restore:
+    """`changed` names the settings whose new starting values win over the saved ones.
+
+    Without `to_train`, optimizers and schedulers are left alone and every weight must fit.
+    """
+
+    def __init__(
+        self,
+        origin: Origin,
+        device: torch.device,
+        changed: Collection[str] = (),
+        to_train: bool = True,
+    ) -> None:
+        self._origin, self._device, self._changed = origin, device, set(changed)
+        self._to_train = to_train
+        self._built: dict[str, Any] = {}
+        self._scheduler_steps: dict[str, int] = {}
+        self._replayed = {
+            path
+            for path, scheduler in origin.schedulers.items()
+            if not to_train or self._is_touched(path) or self._has_new_rate(scheduler.optimizer)
+        }
+
+    def _is_touched(self, path: str) -> bool:
+        return any(f"{key}.".startswith(f"{path}.") for key in self._changed)
+
+    def _has_new_rate(self, optimizer: Any) -> bool:
+        path = self._origin.name_of(optimizer)
+        return not self._changed.isdisjoint((path, f"{path}.lr", f"{path}.params"))
+
+    @torch.no_grad()
+    def apply(self, contents: Contents, own: dict[str, Any]) -> None:
+        origin = self._origin
+        fresh_groups = {
+            path: [dict(group) for group in origin.schedulers[path].optimizer.param_groups]
+            for path in self._replayed
+        }
+        for path, saved in contents.weights.items():
+            if isinstance(module := origin.get(path), nn.Module):
+                weights.restore(module, saved, path, self._to_train and self._is_touched(path))
+        if "rng" not in self._changed:
+            self._value(own["rng"], "rng")
+        self._attributes(origin.trainer, own["trainer"], "trainer")
+        if not self._to_train:
+            return
+        changed = self._changed
+        if "scheduler" in changed:  # it may be gone, and have left its last rate behind
+            changed = changed | {"optimizer.lr"}
+        for path in contents.optimizers.keys() & origin.optimizers.keys():
+            saved = contents.optimizers[path]
+            optimizers.restore(origin.optimizers[path], saved, path, origin.parameters(), changed)
+        for path, groups in fresh_groups.items():
+            scheduler = origin.schedulers[path]
+            if isinstance(scheduler, ReduceLROnPlateau):
+                continue  # it works on whatever rate it finds
+            steps = self._scheduler_steps.get(path, 0) - getattr(scheduler, "last_epoch", 0)
+            optimizers.replay(scheduler, steps, groups)
+
+    def _attributes(self, owner: Any, saved: dict[str, Any], path: str) -> None:
+        origin, live = self._origin, self._origin.attributes(owner)
+        for key in dict.fromkeys((*live, *saved, *origin.keys.get(path, ()))):
+            own_path = join(path, key)
+            if key not in saved:
+                self._reset(
+                    owner, key, own_path, live, is_original=key in origin.keys.get(path, ())
+                )
+            elif isinstance(saved[key], Known) and saved[key].name == DELETED:
+                vars(owner).pop(key, None)
+            elif not (isinstance(saved[key], Known) and saved[key].name == LEFT_ALONE):
+                try:
+                    _set(owner, key, self._value(saved[key], own_path))
+                except _Missing:
+                    if owner is origin.trainer and not self._is_touched(own_path):
+                        raise
+
+    def _reset(
+        self, owner: Any, key: str, path: str, live: dict[str, Any], is_original: bool
+    ) -> None:
+        """The attribute was as it started when saved, which only a Trainer that has run is not."""
+        if path in self._origin.plain:
+            start, original = self._origin.plain[path], self._origin.get(path)
+            if original is not None and content_hash(original) != content_hash(start):
+                _refill(original, copy.deepcopy(start))
+            _set(owner, key, start if original is None else original)
+        elif not is_original and (is_plain(live[key]) or isinstance(live[key], Tensor)):
+            vars(owner).pop(key)
+
+    def _value(self, saved: Any, path: str) -> Any:
+        if path in self._changed and path not in self._origin.schedulers:
+            start = self._origin.get(path)
+            if path in self._origin.plain:
+                return self._origin.plain[path] if start is None else start
+            if not (isinstance(start, nn.Module) and isinstance(saved, Known)):
+                if start is None:
+                    raise _Missing(f"{path} is gone")
+                return start
+        if isinstance(saved, Known):
+            return self._known(saved, path)
+        if path in self._origin.schedulers and path in self._changed:
+            return self._origin.schedulers[path]
+        value = self._built[path] = self._fresh(saved, path)
+        return value
+
+    def _fresh(self, saved: Any, path: str) -> Any:
+        if isinstance(saved, Tensor):
+            return saved.clone()  # a mapped tensor's alignment can change the bits of a product
+        if is_scalar(saved) or not isinstance(saved, dict | list | deque | tuple):
+            return saved
+        is_quick = not self._changed
+        items = {
+            key: item if is_quick and is_scalar(item) else self._value(item, join(path, key))
+            for key, item in items_of(saved)
+        }
+        if isinstance(saved, tuple):
+            return type(saved)(items.values())
+        return _refill(copy.copy(saved), items if isinstance(saved, dict) else list(items.values()))
+
+    def _known(self, saved: Known, path: str) -> Any:
+        name, content = saved.name, saved.content
+        if name == LEFT_ALONE:
+            return self._origin.ignored.get(path)
+        if name == ON_DEVICE:
+            value = self._built[path] = content.to(self._device, copy=True)
+            return value
+        if content is None and name in self._built:
+            return self._built[name]
+        target = self._origin.get(name)
+        if target is None and isinstance(content, Tensor | np.ndarray):  # rebound since, and freed
+            return self._fresh(content, path)
+        if target is None:
+            raise _Missing(f"the checkpoint holds {name}, which this Trainer does not have")
+        if content is None:
+            return target
+        if isinstance(target, type):
+            value = self._built[path] = _instantiate(target, self._fresh(content, path))
+            return value
+        kind = self._origin.kind_of(target)
+        if kind is Kind.MODULE:
+            self._module(target, content, name)
+        elif kind is Kind.STATEFUL:
+            self._stateful(target, content[0], name)
+        elif kind is Kind.RECORD:
+            self._attributes(target, content, name)
+        elif kind is Kind.CONTAINER:
+            _refill(target, self._fresh(content, name))
+        else:
+            return _overwrite(target, content)
+        return target
+
+    def _stateful(self, target: Any, state: Any, path: str) -> None:
+        if path in self._replayed and not (
+            self._to_train and isinstance(target, ReduceLROnPlateau)
+        ):
+            # ChainedScheduler keeps no count of its own.
+            counting = state if "last_epoch" in state else state.get("_schedulers", [{}])[0]
+            self._scheduler_steps[path] = counting.get("last_epoch", 0)
+        elif path not in self._changed:
+            target.load_state_dict(self._fresh(state, path))
+
+    def _module(self, module: nn.Module, saved: dict[str, Any], path: str) -> None:
+        if "<weights>" in saved:
+            weights.restore(module, saved["<weights>"], path, partly=self._is_touched(path))
+        for name, layer in weights.layers_of(module).items():
+            own_path = join(path, name)
+            if own_path not in self._origin.keys:  # another module's layer
+                continue
+            own = dict(saved.get(name, {}))
+            layer.training = own.pop("training", True)
+            frozen = own.pop("<frozen>", ())
+            for key, parameter in layer._parameters.items():
+                if parameter is not None and f"{path}.frozen" not in self._changed:
+                    parameter.requires_grad = key not in frozen
+            for key in own.keys() & layer._buffers.keys():
+                buffer = own.pop(key)
+                if not self._is_touched(own_path):  # or it may derive from what has changed
+                    layer._buffers[key] = self._value(buffer, join(own_path, key))
+            self._attributes(layer, own, own_path)
+
+
+def _set(owner: Any, key: str, value: Any) -> None:
+    if hasattr(owner, "__dict__"):
+        vars(owner)[key] = value
+    else:
+        object.__setattr__(owner, key, value)
+
+
+def _instantiate(kind: Any, content: Any) -> Any:
+    if issubclass(kind, tuple):
+        return kind(*content) if hasattr(kind, "_fields") else kind(content)
+    record = kind.__new__(kind)
+    for key, value in content.items():
+        _set(record, key, value)
+    return record
+
+
+def _refill(container: Any, content: Any) -> Any:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in content.items():  # not `update`, with which a Counter adds
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(content)
+    else:
+        container.extend(content)
+    return container
+
+
+def _overwrite(target: Any, saved: Any) -> Any:
+    """In place, since optimizers and other attributes may refer to the same object."""
+    if rng.is_generator(target):
+        rng.set_state(target, rng.get_state(saved))
+    elif isinstance(target, Tensor) and (target.shape, target.dtype) != (saved.shape, saved.dtype):
+        target.data = saved.to(target.device, copy=True)
+    elif target.shape != saved.shape:
+        return saved
+    # A constant may be read-only or expanded, and must not be written to.
+    elif isinstance(target, Tensor) and content_hash(target.detach()) != content_hash(saved):
+        target.copy_(saved)
+    elif isinstance(target, np.ndarray) and target.flags.writeable:
+        target[...] = saved
+    return target

@@ -1,0 +1,86 @@
+"""Lays tensors out as a safetensors file, which the safetensors library then reads.
+
+Its writer is not used because it cannot hash while it writes, or write from a buffer that is
+already the file's image.
+"""
+
+import json
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from trainloop.checkpoint.files import CHUNK_BYTES
+from trainloop.hashing import tensor_bytes
+
+DTYPE_NAMES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def _lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[str]]:
+    """The header, and the names in the order of their data. Wide types go first to stay aligned."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        offsets = [end, end := end + tensor.nbytes]
+        dtype = DTYPE_NAMES[tensor.dtype]
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    return len(text).to_bytes(8, "little") + text, names
+
+
+def _in_chunks(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
+def stream(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """The file's bytes, straight from the tensors."""
+    header, names = _lay_out(tensors)
+    yield header
+    for name in names:
+        yield from _in_chunks(tensor_bytes(tensors[name]).data)
+
+
+class Snapshot:
+    """The file's image in host memory. It is reused for as long as the layout stays the same."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._layout = self._layout_of(tensors)
+        header, names = _lay_out(tensors)
+        sizes = [tensors[name].nbytes for name in names]
+        self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # huge pages, where the system has them
+            self._image.madvise(mmap.MADV_HUGEPAGE)
+        self._image[: len(header)] = header
+        pieces = torch.frombuffer(self._image, dtype=torch.uint8)[len(header) :].split(sizes)
+        self.tensors = {
+            name: piece.view(tensors[name].dtype).view(tensors[name].shape)
+            for name, piece in zip(names, pieces, strict=True)
+        }
+
+    @staticmethod
+    def _layout_of(tensors: dict[str, Tensor]) -> list[object]:
+        return [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+
+    def fits(self, tensors: dict[str, Tensor]) -> bool:
+        return self._layout == self._layout_of(tensors)
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.tensors[name].copy_(tensor)
+
+    def stream(self) -> Iterator[memoryview]:
+        return _in_chunks(memoryview(self._image))

@@ -1,0 +1,103 @@
+"""A module's weights under plain names, whatever wraps or compiles it."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainloop.checkpoint import contents
+from trainloop.checkpoint.encoding import Known
+from trainloop.checkpoint.folder import open_checkpoint
+from trainloop.errors import ResumeError, suggest
+from trainloop.hashing import content_hash
+
+# A weight that is left out stands as Known(FROZEN, its hash), or as Known(path of its twin).
+FROZEN = "<frozen>"
+
+
+def plain(name: str) -> str:
+    return name.replace("_orig_mod.", "") if "_orig_mod" in name else name
+
+
+def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+    """A compiled wrapper gives way to the layer that it wraps."""
+    return {plain(f"{name}.")[:-1]: layer for name, layer in module.named_modules()}
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    return {plain(name): value for name, value in module.state_dict(keep_vars=True).items()}
+
+
+@torch.no_grad()
+def restore(module: nn.Module, saved: dict[str, Any], path: str, partly: bool = False) -> None:
+    """With `partly`, weights whose name or shape has no match stay as they are."""
+    live = module.state_dict(keep_vars=True)
+    buffers = {
+        f"{prefix}.{name}".lstrip("."): (layer, name)
+        for prefix, layer in layers_of(module).items()
+        for name in layer._buffers
+    }
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    current = {plain(name): value for name, value in live.items()}
+    to_load = {}
+    for name, value in saved.items():
+        target: Any = current.get(name)
+        if isinstance(value, Known):
+            if (
+                value.name == FROZEN
+                and name in current
+                and content_hash(target.detach()) != value.content
+            ):
+                raise ResumeError(
+                    f"the frozen weight {path}.{name} is not the one that this run trained with, "
+                    "and train.save_frozen=false left it out. Build the model from the same base."
+                )
+        elif name in buffers and not _is_alike(target, value):  # it has grown, or was None
+            layer, key = buffers[name]
+            beside = target if target is not None else next(module.parameters(), value)
+            layer._buffers[key] = value.to(beside.device, copy=True)
+        elif id(target) in own and _is_alike(target, value):
+            target.copy_(value)
+        elif name in current and (id(target) not in own or is_lazy(target)):
+            to_load[name] = value
+        elif not partly:
+            now = f"is {_shape(target)} here" if name in current else "is not in this model"
+            raise ResumeError(f"{path}.{name} was saved as {_shape(value)}, and {now}")
+    if not partly and (missing := sorted(current.keys() - saved.keys() - buffers.keys())):
+        raise ResumeError(f"the checkpoint has no {path}.{missing[0]}")
+    # Only for what a plain copy cannot do: it takes quadratic time in the number of layers.
+    if to_load:
+        merged: Any = OrderedDict((n, to_load.get(plain(n), value)) for n, value in live.items())
+        merged._metadata = getattr(live, "_metadata", None)
+        module.load_state_dict(merged, strict=False)
+
+
+def _is_alike(target: Any, value: Any) -> bool:
+    both_tensors = isinstance(target, Tensor) and isinstance(value, Tensor) and not is_lazy(target)
+    return both_tensors and target.shape == value.shape
+
+
+def _shape(value: Any) -> str:
+    return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__
+
+
+def read_weights(checkpoint: str | Path, module: str = "model") -> dict[str, Any]:
+    """The weights of `model`, or of another module on the Trainer, by its attribute's name."""
+    found = contents.read(open_checkpoint(checkpoint)).weights
+    by_name = {path.removeprefix("trainer."): weights for path, weights in found.items()}
+    if module not in by_name:
+        raise ResumeError(f"{checkpoint} holds no module {module}. {suggest(module, by_name)}")
+    everything = {f"{path}.{name}": w for path in found for name, w in found[path].items()}
+    return {
+        name: everything.get(value.name, value) if isinstance(value, Known) else value
+        for name, value in by_name[module].items()
+    }
+
+
+def load_weights(model: nn.Module, checkpoint: str | Path, module: str = "model") -> nn.Module:
+    """Load only the weights from a checkpoint, to start a new run from them or to use them."""
+    restore(model, read_weights(checkpoint, module), module)
+    return model

@@ -1,0 +1,1 @@
+"""Turns any loader into a source of batches that can be continued from any position."""

@@ -1,0 +1,95 @@
+"""What can be said of a batch without knowing the model."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainloop.errors import UsageError
+
+IGNORED_LABEL = -100
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """The same structure with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        mapped.update({key: map_tensors(item, function) for key, item in value.items()})
+        return mapped
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, function) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            mapped_field = map_tensors(getattr(value, field.name), function)
+            object.__setattr__(record, field.name, mapped_field)
+        return record
+    return value
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    if hasattr(batch, "to") and not isinstance(batch, Tensor | Mapping):
+        return batch.to(device)  # a batch type of its own, such as a graph
+    return map_tensors(batch, lambda t: t.to(device, non_blocking=device.type == "cuda"))
+
+
+def count_samples(batch: Any) -> int:
+    """The first dimension of the batch's first array, or else its length."""
+    for array in _arrays(batch):
+        return array.shape[0]
+    if isinstance(batch, Mapping):
+        batch = next(iter(batch.values()), ())
+    return len(batch) if isinstance(batch, list | tuple) else 1
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    if getattr(value, "ndim", 0):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _arrays(item)
+    elif isinstance(value, Mapping):
+        yield from _arrays(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from _arrays([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def is_pair(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and len(batch) == 2
+
+
+def default_weight(model: Any, batch: Any) -> int:
+    """The number of terms in the batch's mean loss: its labelled tokens, or its samples."""
+    is_mapping = isinstance(batch, Mapping)
+    labels = batch.get("labels") if is_mapping else batch[1] if is_pair(batch) else None
+    if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.ndim == 0:
+        return count_samples(batch)
+    if is_mapping and labels.ndim > 1:
+        name = type(getattr(model, "_orig_mod", model)).__name__
+        if name.endswith(("ForCausalLM", "LMHeadModel")):  # which never predict the first label
+            labels = labels[..., 1:]
+    return int((labels.numpy(force=True) != IGNORED_LABEL).sum())
+
+
+def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:
+    if is_pair(batch) and loss_fn is not None:
+        return loss_fn(model(batch[0]), batch[1])
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+        loss = (
+            output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        )
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            return loss
+    raise UsageError(
+        f"there is no loss for this batch (a {type(batch).__name__}). Pass loss_fn for (inputs, "
+        "targets) pairs, have the model return a `loss` for dict batches, or override compute_loss."
+    )

@@ -1,0 +1,279 @@
+"""The one interface through which the Trainer sees every kind of loader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from trainloop import distributed, rng
+from trainloop.data.held import HeldState
+from trainloop.errors import ResumeError, UsageError
+from trainloop.hashing import content_hash
+from trainloop.state import RunState
+
+PROBE_SEED = "probe"
+
+
+class Position(NamedTuple):
+    """`batch` batches of `epoch` are consumed, and the run had `first_number` before that epoch."""
+
+    epoch: int = 0
+    batch: int = 0
+    first_number: int = 0
+
+    @classmethod
+    def of(cls, state: RunState) -> "Position":
+        return cls(state.epoch, state.batch, state.total_batches - state.batch)
+
+
+class Window(NamedTuple):
+    """The batches of one update."""
+
+    # This process's share, and each batch's number in the whole run.
+    batches: list[Any]
+    numbers: list[int]
+    # Over all processes.
+    size: int
+    is_last: bool
+    # The items on either side of the window's end.
+    last_item: Any = None
+    next_item: Any = None
+
+
+class Source(ABC):
+    """Cuts an epoch into windows, deals them to the processes, and keeps its place.
+
+    An item is what the epoch's order consists of: a batch's indices, or a stream's batch.
+    """
+
+    def __init__(self, loader: Any, seed: int, name: str, held: HeldState) -> None:
+        self.loader, self.seed, self.name = loader, seed, name
+        self.dataset = getattr(loader, "dataset", loader)
+        self.is_training = name == "data"
+        self.drop_last = bool(getattr(loader, "drop_last", False))
+        # Whether each process gets other batches from the loader, so that they are not dealt.
+        self.shards_itself = False
+        # Whether the same seed gives the same batches.
+        self.repeats = True
+        # Cuts epochs short, for `verify`.
+        self.batch_limit: int | None = None
+        self.on_skip: Callable[[int], None] = lambda done: None
+        self._held = held
+        self._windows: Generator[Window] | None = None
+        # None between epochs.
+        self._epoch_start: dict[str, Any] | None = None
+        self._taken = 0
+        self._newest: Window | None = None
+        self._saved_place: dict[str, Any] = {}
+
+    @abstractmethod
+    def _items(self, position: Position, skip: int, seed: object) -> Generator[Any]:
+        """The epoch's items after the first `skip`."""
+
+    @abstractmethod
+    def _load(self, plans: Iterator[Window], position: Position) -> Generator[Window]:
+        """Turn windows of items into windows of batches."""
+
+    @abstractmethod
+    def _probe(self, first_start: bool) -> dict[str, Any]:
+        """Set `repeats` and `shards_itself`, and return the settings that identify the data."""
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {"held": self._held.changes()}
+
+    def _rewind(self, snapshot: dict[str, Any]) -> None:
+        self._held.restore(snapshot["held"])
+
+    def _mark(self, item: Any) -> str | None:
+        """What a resume compares, to see that the source is where it was."""
+        return content_hash(item)
+
+    def _place(self) -> dict[str, Any]:
+        if self._newest is None:
+            return self._saved_place
+        return {"next": self._mark(self._newest.next_item) if self.repeats else None}
+
+    @contextmanager
+    def watching_curriculum(self) -> Iterator[None]:
+        """Notes what is set on the dataset in here. A stream's snapshot has that already."""
+        yield
+
+    def convert_position(self, batch: int, old_batch_size: int) -> int:
+        """Where to go on in this epoch after a change of batch size. 0 starts it anew."""
+        return 0
+
+    @property
+    def length(self) -> int | None:
+        """Batches per epoch over all processes, as far as the loader knows."""
+        try:
+            length = min(len(self.loader), self.batch_limit or 2**63)
+        except (TypeError, NotImplementedError):
+            return None
+        return length * (distributed.size() if self.shards_itself else 1)
+
+    def steps_per_epoch(self, batches_per_step: int) -> int | None:
+        if (length := self.length) is None:
+            return None
+        full, rest = divmod(length, batches_per_step)
+        return full + (rest > 0 and not self.drop_last)
+
+    def identify(self, first_start: bool) -> dict[str, Any]:
+        """Look at the data, and return the settings that a resume compares."""
+        with rng.keep_globals():
+            settings = self._probe(first_start)
+        settings["loader.batch_size"] = getattr(self.loader, "batch_size", None)
+        settings["loader.drop_last"] = self.drop_last
+        if isinstance(declared := getattr(self.dataset, "fingerprint", None), str):
+            settings["data.fingerprint"] = declared
+        if self.shards_itself:
+            settings["loader.processes"] = distributed.size()
+        elif distributed.size() > 1:  # one order for all, also where the OS seeded a generator
+            self._rewind(distributed.gather(self._snapshot())[0])
+        return settings
+
+    def _first_item(self) -> Any:
+        """How an epoch would start under a fixed seed. The loader is left as it was."""
+        before = self._snapshot()
+        self._held.reseed_generators()
+        try:
+            with closing(self._items(Position(), 0, PROBE_SEED)) as items:
+                for item in items:
+                    return item
+        finally:
+            self._rewind(before)
+        # One of several processes may have an empty shard.
+        return None
+
+    def take(self, position: Position, batches_per_step: int) -> Window:
+        """The next update's batches."""
+        self.seek(position, batches_per_step)
+        assert self._windows is not None
+        window = self._newest = next(self._windows, None) or Window([], [], 0, True)
+        self._taken += window.size
+        if self.shards_itself:
+            size, ended = distributed.total([window.size, window.is_last])
+            needed = 1 if self.drop_last and self.is_training else distributed.size()
+            window = window._replace(size=int(size), is_last=ended >= needed)
+        if window.size == 0:
+            raise UsageError(self.why_empty(batches_per_step, position.epoch))
+        if window.is_last:
+            self.abandon_epoch()
+        return window
+
+    def seek(self, position: Position, batches_per_step: int) -> None:
+        """Open the epoch where it was left, unless it is open."""
+        if self._windows is not None:
+            return
+        if self._epoch_start is None:
+            self._epoch_start = self._snapshot()
+            self._taken = 0 if self.shards_itself else position.batch
+            items = self._items(position, self._taken, self.seed)
+        else:
+            items = self._reopen(position)
+        self._windows = self._run_epoch(items, position, batches_per_step)
+
+    def _reopen(self, position: Position) -> Generator[Any]:
+        assert self._epoch_start is not None
+        expected = self._place()["next"]
+        self._rewind(self._epoch_start)
+        items = self._items(position, self._taken, self.seed)
+        first = next(items, None)
+        if expected is not None and self._mark(first) != expected:
+            items.close()
+            raise ResumeError(
+                f"batch {position.batch} of epoch {position.epoch} is not the one that the saved "
+                "run had next: the data has changed, or its order depends on something outside "
+                "the loader. Restore the data, or start this epoch anew with --allow-change data."
+            )
+
+        def joined() -> Generator[Any]:
+            with closing(items):
+                yield from chain(() if first is None else [first], items)
+
+        return joined()
+
+    def _run_epoch(self, items: Generator[Any], position: Position, size: int) -> Generator[Window]:
+        with closing(items):
+            limit = self.batch_limit and self.batch_limit - self._taken
+            yield from self._load(self._plan(islice(items, limit), position, size), position)
+
+    def _plan(self, items: Iterator[Any], position: Position, size: int) -> Iterator[Window]:
+        """Windows of items. It looks ahead, so an epoch's last step is known to be the last."""
+        rank, processes, taken = distributed.rank(), distributed.size(), self._taken
+        if self.shards_itself:
+            size //= processes
+        # With drop_last, only a full window counts as more to come.
+        ahead = size if self.drop_last else 1
+        buffer = list(islice(items, size + ahead))
+        while len(buffer) >= ahead:
+            window, buffer = buffer[:size], buffer[size:]
+            counts = range(taken, taken := taken + len(window))
+            if self.shards_itself:
+                own, offsets = window, [count * processes + rank for count in counts]
+            else:
+                own, offsets = window[rank::processes], list(counts[rank::processes])
+            numbers = [position.first_number + offset for offset in offsets]
+            following = buffer[0] if len(buffer) >= ahead else None
+            yield Window(own, numbers, len(window), following is None, window[-1], following)
+            buffer += islice(items, size + ahead - len(buffer))
+
+    def why_empty(self, batches_per_step: int, epoch: int = 0) -> str:
+        if epoch:
+            return (
+                f"the loader gave no batch in epoch {epoch}. An iterator can be read only "
+                "once: pass something that starts anew on each iter(), or train for one epoch."
+            )
+        problem = f"the {'training' if self.is_training else 'evaluation'} loader has no batch"
+        if self.drop_last:
+            return (
+                f"{problem} left once drop_last has dropped what does not fill an update of "
+                f"{batches_per_step} batches. Use more data, smaller batches or drop_last=False."
+            )
+        return f"{problem}: its data is empty."
+
+    def one_pass(self) -> Generator[Window]:
+        """The same whole pass every time, as for an evaluation."""
+        before = self._snapshot()
+        self.drop_last = False  # a short batch may be dropped, but not for the sake of a window
+        try:
+            while not (window := self.take(Position(), distributed.size())).is_last:
+                yield window
+            yield window
+        finally:
+            self.abandon_epoch()
+            self._rewind(before)
+
+    def preview(self) -> Iterator[Any]:
+        """The first epoch's batches, all on this process, sparing the caller's generators."""
+        own = rng.PrivateGlobals(rng.Stream(self.seed, "preview"), 0)
+        with closing(self._items(Position(), 0, self.seed)) as items:
+            plans = (Window([item], [number], 1, False) for number, item in enumerate(items))
+            with closing(self._load(plans, Position())) as windows:
+                while window := own.run(next, windows, None):
+                    yield window.batches[0]
+
+    def abandon_epoch(self) -> None:
+        self._pause()
+        self._epoch_start, self._taken, self._newest, self._saved_place = None, 0, None, {}
+
+    def _pause(self) -> None:
+        if self._windows is not None:
+            self._windows.close()
+            self._windows = None
+
+    def close(self) -> None:
+        """End the workers. The place is kept."""
+        self._pause()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._epoch_start is None:
+            return {"start": self._snapshot(), "taken": None, "place": {}}
+        return {"start": self._epoch_start, "taken": self._taken, "place": self._place()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.abandon_epoch()
+        self._rewind(state["start"])
+        if state["taken"] is not None:
+            self._epoch_start, self._taken = state["start"], state["taken"]
+            self._saved_place = state["place"]

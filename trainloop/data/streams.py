@@ -1,0 +1,218 @@
+"""Streams. A resume replays the epoch from its starting state, unless the stream can seek."""
+
+import copy
+import itertools
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils import data
+
+from trainloop import distributed, rng
+from trainloop.data import libraries, workers
+from trainloop.data.batches import map_tensors
+from trainloop.data.held import HeldState, Reseeder, set_epoch, slots
+from trainloop.data.source import Position, Source, Window
+from trainloop.errors import ResumeError, UsageError
+from trainloop.hashing import content_hash
+
+_END = object()
+
+
+class Item(NamedTuple):
+    """A batch, and where the stream was just after it if it can seek."""
+
+    batch: Any
+    cursor: Any
+
+
+class StreamSource(Source):
+    def __init__(self, loader: Any, seed: int, name: str, roots: dict[str, Any]) -> None:
+        super().__init__(loader, seed, name, HeldState(roots))
+        self._roots = roots
+        self._may_seek = True
+
+    @abstractmethod
+    def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
+        """The epoch's batches, from its start or from after `cursor`."""
+
+    def _items(self, position: Position, skip: int, seed: object) -> Generator[Item]:
+        if self.is_training:
+            set_epoch(self._roots, position.epoch)
+        cursor = self._place().get("cursor") if skip and self._may_seek else None
+        with closing(self._read(position, copy.deepcopy(cursor), seed)) as items:
+            if cursor is None:
+                for done, _ in enumerate(itertools.islice(items, skip), 1):
+                    self.on_skip(done)
+            yield from items
+
+    def _reopen(self, position: Position) -> Generator[Any]:
+        self._may_seek = True
+        try:
+            return super()._reopen(position)
+        except ResumeError:
+            if self._place()["cursor"] is None:
+                raise
+        self._may_seek = False  # the stream's own state led elsewhere; a replay may still get there
+        return super()._reopen(position)
+
+    def _load(self, plans: Iterator[Window], position: Position) -> Generator[Window]:
+        for plan in plans:
+            yield Window([item.batch for item in plan.batches], *plan[1:])
+
+    def _mark(self, item: Item | None) -> str:
+        return content_hash(item and item.batch)
+
+    def _place(self) -> dict[str, Any]:
+        if self._newest is None:
+            return self._saved_place
+        last = self._newest.last_item
+        return super()._place() | {"cursor": last and last.cursor}
+
+    def _probe(self, first_start: bool) -> dict[str, Any]:
+        settings = {"loader.num_workers": getattr(self.loader, "num_workers", None)}
+        declared = getattr(self.dataset, "shards_itself", None)
+        if any(isinstance(slot.value, Iterator) for slot in slots(self._roots)):
+            # Looking at a one-shot iterator would use up its first batches.
+            if declared is None and distributed.size() > 1:
+                raise UsageError(
+                    "an iterator can be read only once, so trainloop cannot see whether each "
+                    "process gets other batches from it. Set `shards_itself` on the dataset."
+                )
+            differs = False
+        else:
+            first, again = self._mark(self._first_item()), self._mark(self._first_item())
+            self.repeats = first == again
+            differs = len(set(distributed.gather(first))) > 1
+            settings["data.fingerprint"] = first if self.repeats else None
+        self.shards_itself = distributed.size() > 1 and (differs if declared is None else declared)
+        return settings | {"data.length": self.length}
+
+
+class _Reader(data.IterableDataset):
+    """Batches one worker's part of an `IterableDataset`."""
+
+    def __init__(
+        self, source: "DatasetStream", position: Position, cursor: Any, seed: object
+    ) -> None:
+        loader = source.loader
+        self.dataset, self._position, self._key = source.dataset, position, (seed, source.name)
+        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
+        default = data.default_convert if loader.batch_size is None else data.default_collate
+        self._collate = loader.collate_fn or default
+        self._can_seek = libraries.can_seek(self.dataset)
+        self._cursors = cursor["workers"] if cursor else {}
+        self._carried = source.carried if loader.persistent_workers else None
+
+    def __iter__(self) -> Iterator[tuple[int, Any, Any]]:
+        """Yields (worker, cursor, [batch]), and last (worker, what it carries over, [])."""
+        info = data.get_worker_info()
+        worker, count = (info.id, info.num_workers) if info else (0, 1)
+        held = None
+        if info and self._carried is not None:
+            held = HeldState({"dataset": self.dataset})
+            held.restore(self._carried.get(worker, {}))
+        done, state = self._cursors.get(worker, (0, None))
+        dataset = self.dataset if state is None else libraries.seek(self.dataset, state)
+        stream = rng.Stream(*self._key, "stream", worker)
+        own = rng.PrivateGlobals(stream, self._position.first_number)
+        collating = Reseeder(rng.Stream(*self._key), {"collate": self._collate}, skip=self.dataset)
+        iterator = own.run(iter, dataset)
+        while True:
+            number = self._position.first_number + done * count + worker
+            if self._can_seek:  # no replay will bring the global generators here
+                own.run(stream.use, number)
+            with workers.one_thread():
+                samples = own.run(list, itertools.islice(iterator, self._batch_size or 1))
+                if len(samples) < (self._batch_size if self._drop_last else 1):
+                    break
+                batch = self._make_batch(collating, number, samples)
+            done += 1
+            cursor = (done, copy.deepcopy(dataset.state_dict())) if self._can_seek else None
+            yield worker, cursor, [batch]
+        yield worker, held and held.changes(), []
+
+    def _make_batch(self, collating: Reseeder, number: int, samples: list[Any]) -> Any:
+        if self._batch_size is None:
+            samples = map_tensors(samples[0], Tensor.clone)  # the stream may reuse its buffers
+        if collating.is_new:  # it may run twice, and collate functions edit their samples
+            return collating.run(number, lambda: self._collate(copy.deepcopy(samples)))
+        return collating.run(number, lambda: self._collate(samples))
+
+
+class DatasetStream(StreamSource):
+    """A `SeededLoader` or a plain `DataLoader` over an `IterableDataset`."""
+
+    def __init__(self, loader: Any, seed: int, name: str) -> None:
+        roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        super().__init__(loader, seed, name, roots)
+        # Workers start anew for each epoch. With persistent_workers they carry their state over.
+        self.carried: dict[int, Any] = {}
+
+    def _snapshot(self) -> dict[str, Any]:
+        return super()._snapshot() | {"carried": dict(sorted(self.carried.items()))}
+
+    def _rewind(self, snapshot: dict[str, Any]) -> None:
+        super()._rewind(snapshot)
+        self.carried = dict(snapshot["carried"])
+
+    def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
+        reader: Any = _Reader(self, position, cursor, seed)
+        cursors = cursor["workers"] if cursor else {}
+        if self.loader.num_workers:
+            reader = workers.worker_loader(
+                self.loader,
+                reader,
+                seed=rng.derive(seed, self.name, position.epoch),
+                first_worker=cursor["last_worker"] + 1 if cursor else 0,
+            )
+        iterator = workers.start(reader)
+        try:
+            for worker, state, batches in iterator:
+                if not batches:
+                    self.carried = self.carried | ({worker: state} if state else {})
+                elif state is None:
+                    yield Item(batches[0], None)
+                else:
+                    cursors = cursors | {worker: state}
+                    yield Item(batches[0], {"last_worker": worker, "workers": cursors})
+        finally:
+            workers.stop(iterator)
+
+
+class BatchStream(StreamSource):
+    """Any other iterable of batches, such as a `DataLoader` with an `__iter__` of its own."""
+
+    def __init__(self, loader: Any, seed: int, name: str) -> None:
+        super().__init__(loader, seed, name, {} if type(loader) is list else {"loader": loader})
+
+    def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
+        stream = rng.Stream(seed, self.name, "stream")
+        own = rng.PrivateGlobals(stream, position.first_number)
+        can_seek = libraries.can_seek(self.loader)
+        libraries.start_epoch(self.loader, position.epoch)
+        done, state = cursor or (0, None)
+        loader = self.loader if state is None else libraries.seek(self.loader, state)
+        # Other iterables may refill a batch's tensors while it waits for its turn.
+        is_safe_to_keep = isinstance(loader, Sequence | data.DataLoader)
+
+        def advance() -> Any:
+            if can_seek:
+                stream.use(position.first_number + done)
+            return next(iterator, _END)
+
+        with ExitStack() as stack:
+            inner = [s.value for s in slots(self._roots) if isinstance(s.value, data.DataLoader)]
+            with workers.adopting(inner, stack):  # a generator starts its workers on first use
+                iterator = own.run(iter, loader)
+                stack.callback(workers.stop, iterator)
+                batch = own.run(advance)
+            while batch is not _END:
+                done += 1
+                yield Item(
+                    batch if is_safe_to_keep else map_tensors(batch, Tensor.clone),
+                    (done, libraries.cursor_of(loader)) if can_seek else None,
+                )
+                batch = own.run(advance)

@@ -1,0 +1,58 @@
+"""The errors that trainloop raises, each with its exit status on the command line."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+
+class TrainloopError(Exception):
+    """An error whose message says it all, so the command line prints no traceback."""
+
+    exit_status = 1
+
+
+class UsageError(TrainloopError, ValueError):
+    """A setting, recipe, loader or subclass that trainloop cannot work with."""
+
+    exit_status = 2
+
+
+class ResumeError(TrainloopError):
+    """Any refusal to resume."""
+
+    exit_status = 2
+
+
+class DamagedCheckpoint(ResumeError):
+    """A checkpoint that is not what was written. An automatic resume uses the one before."""
+
+
+class SaveError(TrainloopError):
+    """The run's folder could not be written. Earlier checkpoints are intact."""
+
+    @classmethod
+    def of(cls, path: Path, cause: OSError) -> "SaveError":
+        return cls(
+            f"cannot write to {path}: {cause.strerror or cause}. Earlier checkpoints are intact. "
+            "Free some space or correct train.checkpoint_dir, then run the same command again."
+        )
+
+
+class Diverged(TrainloopError, FloatingPointError):
+    """A loss, gradient or weight is not finite. Nothing after it was saved."""
+
+
+class ProcessFailed(TrainloopError):
+    """Another process of this run ended with an error."""
+
+
+class Interrupted(SystemExit):
+    """A signal or time limit stopped the run, which is saved and waits to be run again."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The sentence that follows a mistyped name."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(name.lower(), by_lowercase, n=1):
+        return f"Did you mean {by_lowercase[close[0]]}?"
+    return f"The choices are: {', '.join(by_lowercase.values()) or 'none'}."

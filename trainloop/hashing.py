@@ -1,0 +1,83 @@
+"""A hash of what any Python object contains, wherever it lies in memory."""
+
+import types
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trainloop.rng import get_state, is_generator
+
+SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_NAMED_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """A dense tensor's elements in row order, without a copy where that is possible."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:
+    """Objects for which `skip` is true count by their type alone."""
+    hasher = xxhash.xxh3_64()
+    parents: set[int] = set()
+
+    def add(value: Any) -> None:
+        hasher.update(type(value).__name__.encode())
+        if isinstance(value, np.generic):
+            hasher.update(value.tobytes())
+        elif isinstance(value, SCALAR_TYPES):
+            hasher.update(repr(value).encode())
+        elif id(value) in parents or skip and skip(value):
+            return
+        elif isinstance(value, torch.Tensor) and _is_dense(value):
+            hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
+            hasher.update(tensor_bytes(value).data)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            hasher.update(f"{value.dtype}{value.shape}".encode())
+            hasher.update(value.tobytes())
+        else:
+            parents.add(id(value))
+            for part in _parts(value, skip):
+                add(part)
+            parents.remove(id(value))
+            hasher.update(b")")
+
+    add(value)
+    return hasher.hexdigest()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not is_special
+
+
+def _parts(value: Any, skip: Callable[[Any], bool] | None) -> Any:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, set | frozenset):
+        return sorted(content_hash(item, skip) for item in value)
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return value.unbind()
+        return [] if value.layout == torch.strided else [value.to_dense()]
+    if is_generator(value):
+        return [get_state(value)]
+    if isinstance(value, _NAMED_TYPES):
+        return [value.__name__]
+    if isinstance(value, PurePath):
+        return []  # paths may change
+    try:
+        # What pickle would store: the arguments, the state, and any list and dict items.
+        reduced = value.__reduce_ex__(4)
+    except Exception:
+        return [getattr(value, "__dict__", None)]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

@@ -1,0 +1,126 @@
+"""Decides where a run starts, and whether it may go on from there."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainloop import distributed
+from trainloop.checkpoint import settings
+from trainloop.checkpoint.contents import Contents, flatten
+from trainloop.checkpoint.folder import Checkpoint, RunFolder, is_restarted_job, open_checkpoint
+from trainloop.config import TrainConfig
+from trainloop.errors import ResumeError
+from trainloop.hashing import content_hash
+from trainloop.reporting.console import say
+
+Changes = dict[str, tuple[Any, Any]]
+_DECIDING_FIELDS = ("seed", "clip_grad_norm", "scheduler_interval", "precision", "monitor")
+_MONITORING_FIELDS = ("monitor_mode", "patience", "eval_every_steps")
+
+
+class Request(NamedTuple):
+    resume_from: str | Path | None
+    restart: bool
+    allowed: Collection[str]
+
+    def describe(self) -> dict[str, Any]:
+        """What the history notes, so that a requeued job does not rewind a second time."""
+        job = os.getenv("SLURM_JOB_ID") or os.getenv("TORCHELASTIC_RUN_ID")
+        source = self.resume_from and Path(self.resume_from).name
+        return {"job": job, "request": "restart" if self.restart else source}
+
+
+def choose_start(folder: RunFolder | None, request: Request) -> Checkpoint | None:
+    is_explicit = request.restart or request.resume_from is not None
+    if folder and is_explicit and _was_applied(folder, request):
+        say("This job has been restarted, so it continues from its newest checkpoint.")
+    elif is_explicit:
+        return None if request.resume_from is None else open_checkpoint(request.resume_from)
+    if folder is None:
+        return None
+    start, problems = folder.newest_intact()
+    for problem in problems:
+        say(f"Passing over a checkpoint: {problem}.")
+    return start
+
+
+def _was_applied(folder: RunFolder, request: Request) -> bool:
+    own = request.describe().items()
+    return is_restarted_job() and any(own <= event.items() for event in folder.history())
+
+
+def config_settings(config: TrainConfig, batches_per_step: int) -> dict[str, Any]:
+    names = _DECIDING_FIELDS + (_MONITORING_FIELDS if config.monitor else ())
+    values = {name: getattr(config, name) for name in names}
+    return {f"train.{k}": v for k, v in (values | {"batches_per_step": batches_per_step}).items()}
+
+
+def check_settings(
+    start: Checkpoint, now: dict[str, Any], environment: dict[str, Any], allowed: Collection[str]
+) -> Changes:
+    """The allowed changes. Any other is refused."""
+    changes = settings.differences(start.manifest["settings"], now)
+    moved = settings.differences(start.manifest["environment"], environment)
+    if moved.keys() - {"processes", "threads", "device", "cpu", "compile", "deterministic"}:
+        changes = {k: pair for k, pair in changes.items() if not settings.is_new_or_gone(k, *pair)}
+    if "train.monitor" in changes:  # the rest comes and goes with it
+        following = tuple(f"train.{name}" for name in _MONITORING_FIELDS) + ("eval_",)
+        changes = {key: pair for key, pair in changes.items() if not key.startswith(following)}
+    if refused := {k: pair for k, pair in changes.items() if not settings.is_allowed(k, allowed)}:
+        raise settings.refusal(start.path, refused)
+    return changes
+
+
+def check_identity(
+    start: Checkpoint,
+    identity: dict[str, str],
+    environment: dict[str, Any],
+    allowed: Collection[str],
+    is_finished: bool,
+) -> list[str]:
+    """What to tell the user about the code, the initial weights and the machine."""
+    saved = start.manifest
+    moved = settings.differences(saved["environment"], environment)
+    edited = settings.differences(saved["origin"], identity)
+    if "python" in moved:  # and with it the bytecode
+        edited.pop("source", None)
+    names = {"source": "the code of your classes", "initial_weights": "the initial weights"}
+    what = " and ".join(names.get(key, key) for key in edited)
+    if is_finished and (refused := [key for key in edited if key not in allowed]):
+        raise ResumeError(
+            f"{start.path} is a finished run, and {what} changed since, so its result may not be "
+            "this experiment's. Choose another train.checkpoint_dir, start over with --restart, "
+            f"or accept it with --allow-change {' --allow-change '.join(refused)}."
+            + " Call seed_everything before building the model."
+            * ("initial_weights" in refused)
+        )
+    notes = [f"Note: {what} changed since the run started."] if edited else []
+    if moved and not is_finished:
+        listed = ", ".join(f"{key} {old} -> {new}" for key, (old, new) in moved.items())
+        notes.append(f"Note: the batches are the same, but rounding may now differ ({listed}).")
+    return notes
+
+
+def own_part(
+    start: Checkpoint, contents: Contents, allowed: Collection[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """This process's state, and the names to leave fresh because they cannot be dealt anew."""
+    before, parts = start.manifest["environment"]["processes"], contents.processes
+    if before == distributed.size():
+        return parts[distributed.rank() % len(parts)], set()
+    leaves = [flatten(Contents(processes=[part | {"data": None}])) for part in parts]
+    hashes = [{name: content_hash(value) for name, value in one.items()} for one in leaves]
+    differing = {name for other in hashes for name, _ in other.items() ^ hashes[0].items()}
+    names = {".".join(name.split(".")[:2]) for name in differing}
+    names = {name.removeprefix("trainer.") if name == "trainer.model" else name for name in names}
+    names = {name for name in names if not name.startswith("rng")}
+    if parts[0]["rng"].content:
+        names.add("rng")  # each process has named generators of its own
+    if refused := sorted(name for name in names if not settings.is_allowed(name, allowed)):
+        raise ResumeError(
+            f"{start.path} was saved by {before} processes and there are {distributed.size()} now, "
+            f"but each process had its own {', '.join(refused)}. Use {before} again, or start "
+            f"that state anew with --allow-change {' --allow-change '.join(refused)}."
+        )
+    return parts[0], names

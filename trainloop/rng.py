@@ -1,0 +1,161 @@
+"""Randomness as a function of position.
+
+The derivations here are part of the checkpoint format: changing one changes every run.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trainloop import distributed
+
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_HAS_MPS = torch.backends.mps.is_available()
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit key for this combination of names and numbers."""
+    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the global generators, so that the initial weights are repeatable."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+class Stream:
+    """Seeds for the global generators, numbered by a counter.
+
+    The CPU generator reads only 32 bits of a seed, where hashes would collide within 100,000
+    batches. An odd stride is a bijection, so no seed repeats within 2**30 counts.
+    """
+
+    def __init__(self, *key: object) -> None:
+        self._offset = derive(*key)
+        self._stride = derive(*key, "stride") | 1
+
+    def seed(self, counter: int, slot: int = 0) -> int:
+        return (self._offset + self._stride * (4 * counter + slot)) % 2**63
+
+    def use(self, counter: int) -> None:
+        # All three are Mersenne Twisters, so each gets a seed of its own.
+        seed = self.seed(counter)
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(self.seed(counter, 1) % 2**32)
+        random.seed(self.seed(counter, 2))
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        elif _HAS_MPS and torch.utils.data.get_worker_info() is None:
+            torch.mps.manual_seed(seed)
+
+
+class RngStreams:
+    """A run's streams, and the named generators that are saved with it."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.generators: dict[str, torch.Generator] = {}
+        self._streams: dict[tuple[str, int], Stream] = {}
+
+    def use(self, name: str, counter: int, part: int = 0) -> None:
+        """Set the global generators from a stream. `part` tells apart several uses in one step."""
+        if (name, part) not in self._streams:
+            self._streams[name, part] = Stream(self.seed, name, part)
+        self._streams[name, part].use(counter)
+
+    def generator(self, name: str, device: torch.device | str = "cpu") -> torch.Generator:
+        """The run's generator of this name. Each process has its own."""
+        if name not in self.generators:
+            seed = derive(self.seed, "generator", name, distributed.rank())
+            self.generators[name] = torch.Generator(device).manual_seed(seed)
+        return self.generators[name]
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Take back every draw, so that evaluating or logging more often changes nothing."""
+        states = {name: generator.get_state() for name, generator in self.generators.items()}
+        try:
+            with keep_globals():
+                yield
+        finally:
+            for name in self.generators.keys() - states.keys():
+                del self.generators[name]
+            for name, state in states.items():
+                self.generators[name].set_state(state)
+
+
+def _swap_globals(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    # Swapping NumPy's bit generator costs 1 µs, where copying its state costs 90.
+    previous = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
+    torch.set_rng_state(state[0])
+    np.random.set_bit_generator(state[1])
+    random.setstate(state[2])
+    return previous
+
+
+_SPARE_STATE = torch.get_rng_state(), np.random.MT19937(0), random.getstate()
+
+
+class PrivateGlobals:
+    """Global generators that belong to one lazy iterator, whatever runs between its items."""
+
+    def __init__(self, stream: Stream, counter: int) -> None:
+        self._state = _SPARE_STATE[0], np.random.MT19937(0), _SPARE_STATE[2]
+        self.run(stream.use, counter)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        outer = _swap_globals(self._state)
+        try:
+            return function(*args)
+        finally:
+            self._state = _swap_globals(outer)
+
+
+@contextmanager
+def keep_globals() -> Iterator[None]:
+    """Put the global generators back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(seed).state)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
