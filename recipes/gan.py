@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from trainloop import Trainer
 
+NOISE_SIZE = 8
 CENTRES = 2 * torch.view_as_real(torch.exp(2j * math.pi * torch.arange(8) / 8))
 
 
@@ -18,7 +19,7 @@ def ring(size: int) -> TensorDataset:
     return TensorDataset(CENTRES[torch.randint(8, (size,))] + 0.1 * torch.randn(size, 2))
 
 
-def mlp(inputs: int, outputs: int, width: int = 128) -> nn.Sequential:
+def mlp(outputs: int, inputs: int = NOISE_SIZE, width: int = 128) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(inputs, width),
         nn.LeakyReLU(0.2),
@@ -29,8 +30,6 @@ def mlp(inputs: int, outputs: int, width: int = 128) -> nn.Sequential:
 
 
 class GanTrainer(Trainer):
-    model: nn.Sequential
-
     def __init__(
         self, *args: Any, critic: nn.Module, critic_lr: float, ema_decay: float, **kwargs: Any
     ) -> None:
@@ -39,11 +38,11 @@ class GanTrainer(Trainer):
         self.critic_optimizer = torch.optim.Adam(critic.parameters(), critic_lr, (0.5, 0.999))
         self.ema_decay = ema_decay
         self.ema = AveragedModel(self.model, multi_avg_fn=get_ema_multi_avg_fn(ema_decay))
-        self.preview_noise = torch.randn(4096, self.model[0].weight.shape[1])  # type: ignore[index]
+        self.preview_noise = torch.randn(4096, NOISE_SIZE)
 
     def train_step(self, batches: list[Any]) -> dict[str, Tensor]:
         real = torch.cat([points for (points,) in batches])
-        noise = torch.randn(len(real), self.preview_noise.shape[1], device=self.device)
+        noise = torch.randn(len(real), NOISE_SIZE, device=self.device)
         with self.autocast():
             fake = self.model(noise)
             doubt = F.softplus(-self.critic(real).float())

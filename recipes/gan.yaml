@@ -4,7 +4,6 @@
 
 model:
   _target_: gan.mlp
-  inputs: 8
   outputs: 2
 
 optimizer:

@@ -76,9 +76,9 @@ def _from_hub(split: str) -> list[Pair]:
         )
     except Exception as error:
         raise UsageError(
-            f"cannot download GLUE from the Hugging Face hub ({type(error).__name__}). Set data.dir "
-            "or MRPC_DIR to a folder with the corpus, or try the recipe without it by adding "
-            "configs/mrpc_smoke.yaml."
+            f"cannot download GLUE from the Hugging Face hub ({type(error).__name__}). Set "
+            "data.dir or MRPC_DIR to a folder with the corpus, or try the recipe without it by "
+            "adding configs/mrpc_smoke.yaml."
         ) from None
     table = pyarrow.parquet.read_table(path).to_pydict()
     return list(zip(table["sentence1"], table["sentence2"], table["label"], strict=True))

@@ -24,7 +24,7 @@ class Corpus:
         used = np.bincount(codes) > 0
         self.alphabet = "".join(map(chr, np.flatnonzero(used)))
         self.tokens = torch.from_numpy((used.cumsum() - 1)[codes])
-        self.context, self.fingerprint = context, hashlib.sha256(codes).hexdigest()[:16]
+        self.context, self.fingerprint = context, hashlib.sha256(codes.data).hexdigest()[:16]
 
 
 class Passages:

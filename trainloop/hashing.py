@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -19,6 +20,14 @@ def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's elements in row order, without a copy where that is possible."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
 
 
 def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:

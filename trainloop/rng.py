@@ -93,9 +93,10 @@ class RngStreams:
 
 def _swap_globals(state: tuple[Any, ...]) -> tuple[Any, ...]:
     # Swapping NumPy's bit generator costs 1 µs, where copying its state costs 90.
-    previous = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
+    numpy: Any = np.random
+    previous = torch.get_rng_state(), numpy.get_bit_generator(), random.getstate()
     torch.set_rng_state(state[0])
-    np.random.set_bit_generator(state[1])
+    numpy.set_bit_generator(state[1])
     random.setstate(state[2])
     return previous
 

@@ -43,13 +43,13 @@ class RunState:
         """The epoch that the last finished step belongs to."""
         return self.epoch - (self.batch == 0)
 
+    def is_at_limit(self, config: TrainConfig) -> bool:
+        epochs = self.epoch + self.epoch_exhausted
+        return self.step >= (config.max_steps or math.inf) or epochs >= (config.epochs or math.inf)
+
     def is_over(self, config: TrainConfig) -> bool:
-        return (
-            self.stop_requested
-            or self.step >= (config.max_steps or math.inf)
-            or self.epoch + self.epoch_exhausted >= (config.epochs or math.inf)
-            or self.evaluations_since_record >= (config.patience or math.inf)
-        )
+        is_out_of_patience = self.evaluations_since_record >= (config.patience or math.inf)
+        return self.stop_requested or is_out_of_patience or self.is_at_limit(config)
 
     def note_score(self, value: float, mode: str, scheduled: bool) -> None:
         """Track the monitored metric.

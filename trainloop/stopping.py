@@ -11,7 +11,8 @@ from trainloop import distributed
 from trainloop.config import TrainConfig
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_REASONS = ("Ctrl-C", "SIGTERM", "SIGUSR1", "the time limit")
+TIME_LIMIT = "the time limit"
+_REASONS = ("Ctrl-C", "SIGTERM", "SIGUSR1", TIME_LIMIT)
 clock = time.monotonic
 
 
@@ -33,7 +34,7 @@ class Stopper:
     def note_save(self) -> None:
         self._next_save = clock() + self._save_interval
 
-    def signalled(self) -> bool:
+    def is_signalled(self) -> bool:
         """For a single process, between steps."""
         if self._received:
             self.agree()

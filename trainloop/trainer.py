@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainloop import building, distributed, evaluation, runtime
+from trainloop import distributed, evaluation, runtime
 from trainloop.config import TrainConfig, is_due
 from trainloop.data.batches import count_samples, default_loss, default_weight, to_device
 from trainloop.data.source import Source, Window
 from trainloop.errors import UsageError, suggest
 from trainloop.reporting.console import format_values, say
 from trainloop.rng import RngStreams
-from trainloop.run import Run
+from trainloop.run import building
+from trainloop.run.lifecycle import Run
 from trainloop.state import RunState
 from trainloop.update import LossScaler, Update, as_update
 
@@ -86,7 +87,7 @@ class Trainer:
     ) -> dict[str, float]:
         """Score the model, or a checkpoint of it. Either way the Trainer stays as it is."""
         metrics: dict[str, float] = {}
-        with self._run.evaluating(loader, checkpoint) as sources:
+        with self._run.evaluator.session(loader, checkpoint) as sources:
             for prefix, source in sources.items():
                 outputs = self._eval_pass(source)
                 if outputs is None:  # not an exception, so that an override still cleans up
@@ -221,21 +222,22 @@ class Trainer:
 
     def _after_step(self) -> None:
         """Log, evaluate, end the epoch and save, each if it is due."""
-        state, config = self.state, self.config
-        if is_due(state.step, config.log_every_steps) or state.is_over(config):
+        state, config, run = self.state, self.config, self._run
+        run.evaluator.was_abandoned = False
+        if is_due(state.step, config.log_every_steps) or state.is_at_limit(config):
             self._log_steps()
         every = config.eval_every_steps
         if is_due(state.step, every) if every else state.epoch_exhausted:
             self._score(scheduled=True)
-        if state.epoch_exhausted and not self._run.evaluation_abandoned:
+        if state.epoch_exhausted and not run.evaluator.was_abandoned:
             self._end_epoch()
-        self._run.agree()
-        if state.is_over(config) and not self._run.evaluation_abandoned:
+        run.agree()
+        if state.is_over(config) and not run.evaluator.was_abandoned:
             self._log_steps()
             self._score(scheduled=False)
-        state.evaluation_cut = self._run.evaluation_abandoned
+        state.evaluation_cut = run.evaluator.was_abandoned
         state.finished = state.is_over(config) and not state.evaluation_cut
-        self._run.save_if_due()
+        run.checkpointer.save_if_due()
 
     def _eval_pass(self, source: Source) -> dict[str, Any] | None:
         """None if a signal cut it short."""
@@ -248,7 +250,7 @@ class Trainer:
                     with self.autocast():
                         values = self.eval_step(to_device(batch, self.device))
                     outputs.append(evaluation.keep(number, weight, values))
-                if not window.is_last and self._run.abandons_evaluation():
+                if not window.is_last and self._run.evaluator.should_abandon():
                     return None
         return evaluation.combine(outputs)
 
@@ -256,9 +258,9 @@ class Trainer:
         state, config = self.state, self.config
         if self.eval_loader is None or state.evaluated_step == state.step:
             return
-        with self._run.abandonable():
+        with self._run.evaluator.abandonable():
             metrics = self.evaluate()
-        if self._run.evaluation_abandoned:
+        if self._run.evaluator.was_abandoned:
             return
         state.metrics, state.evaluated_step = evaluation.as_numbers(metrics, ""), state.step
         if config.monitor:
@@ -304,7 +306,7 @@ class Trainer:
 
     def _write_row(self, values: dict[str, float]) -> None:
         state = self.state
-        row = {"step": state.step, "epoch": state.step_epoch}
+        row: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
         row = row | values | self._run.meter.take("hooks") | row
         self._run.log_files.add_row(row)
         if distributed.is_main() and getattr(self.on_log, "__func__", None) is not Trainer.on_log:

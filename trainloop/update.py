@@ -164,10 +164,10 @@ def _needs_closure(kind: type[Optimizer]) -> bool:
 
 @contextmanager
 def forbid_direct_steps(
-    optimizers: Iterable[Optimizer], is_allowed: Callable[[], bool]
+    optimizers: Iterable[Optimizer], current: Callable[[], Update | None]
 ) -> Iterator[None]:
     def check(*_: object) -> None:
-        if not is_allowed():
+        if (update := current()) and not update.is_stepping:
             raise UsageError(
                 "call self.optimizer_step(optimizer), not optimizer.step(): the gradients are "
                 "still scaled for fp16, or not yet summed over the processes"

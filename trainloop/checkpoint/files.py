@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -93,7 +94,8 @@ def replace(path: Path, chunks: Iterable[Any]) -> None:
 
 def move(source: Path, target: Path) -> None:
     os.replace(source, target)
-    for folder in {target.parent, source.parent}:
+    # The new name first, or a power cut could leave neither.
+    for folder in dict.fromkeys([target.parent, source.parent]):
         sync(folder)
 
 
@@ -144,9 +146,15 @@ def locked(folder: Path) -> Iterator[None]:
         make_folder(folder)
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     _held_locks.add(descriptor)
+    is_held = False
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_held = True
+            if not is_held:
+                time.sleep(0.2)  # `inspect` holds it for an instant
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ResumeError(
                 f"another run is using {folder}. Stop it, or choose another train.checkpoint_dir."

@@ -127,7 +127,7 @@ class RunFolder:
             logs.copy(self.path, aside)
             for name in ("latest", "best"):
                 files.point(self.path / name, None)
-            for name in reversed(self._in_order(later)):
+            for name in reversed(self.in_order(later)):
                 if (self.path / name).is_symlink():
                     files.point(self.path / name, None)
                 else:
@@ -139,7 +139,7 @@ class RunFolder:
         self._point_to(start.manifest if start else None)
         return aside
 
-    def _in_order(self, names: Iterable[str]) -> list[str]:
+    def in_order(self, names: Iterable[str]) -> list[str]:
         def progress(name: str) -> tuple[float, bool, bool]:
             is_link = (self.path / name).is_symlink()
             with suppress(DamagedCheckpoint):
@@ -201,7 +201,7 @@ class RunFolder:
             marked = {name for name in names if (self.path / name / SAFETY_MARK).exists()}
             self._safety_saves = [name for name in names if name in marked]
             regular = (name for name in names if name not in marked and self._is_prunable(name))
-            self._regular_saves = self._in_order(regular) if keep_last else []
+            self._regular_saves = self.in_order(regular) if keep_last else []
         is_safety = SAFETY_MARK in newest["files"]
         (self._safety_saves if is_safety else self._regular_saves).append(newest["names"][0])
         best = (newest["state"]["best"] or {}).get("checkpoint")

@@ -65,6 +65,7 @@ def read(checkpoint: Path) -> Manifest:
     path = checkpoint / MANIFEST
     if not path.is_file():
         raise DamagedCheckpoint(f"{path} is missing")
+    manifest: Any
     try:
         manifest = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_BYTES else None
     except (ValueError, RecursionError):

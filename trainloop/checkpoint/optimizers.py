@@ -90,6 +90,7 @@ def restore(
     parameters = parameters | name_parameters(optimizer, path, names)
     names = {id(parameter): name for name, parameter in parameters.items()}
     fresh = [dict(group) for group in optimizer.param_groups]
+    groups: list[dict[str, Any]]
     if f"{path}.params" in changed:
         groups = [group | {"params": [names[id(p)] for p in group["params"]]} for group in fresh]
     else:

@@ -28,7 +28,7 @@ from trainloop.hashing import content_hash
 
 # These go by their own names, as in a recipe. Other attributes are under "trainer.".
 _SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
-_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"}
+_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
 
 
 class Kind(Enum):

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from trainloop.errors import ResumeError
-from trainloop.hashing import SCALAR_TYPES, content_hash
+from trainloop.hashing import SCALAR_TYPES, closure_of, content_hash
 
 _PLAIN_SCALARS = (*SCALAR_TYPES, range, torch.dtype, torch.device)
 _PLAIN_CONTAINERS = (list, tuple, set, frozenset, torch.Size)
@@ -70,13 +70,11 @@ def show(key: str, value: Any) -> Any:
 def describe(key: str, value: Any) -> dict[str, Any]:
     """The settings of a function or an object: its name, and the scalars that it is bound to."""
     if isinstance(value, functools.partial):
-        bound = {**dict(enumerate(value.args)), **value.keywords}
+        bound: dict[Any, Any] = {**dict(enumerate(value.args)), **value.keywords}
         return describe(key, value.func) | _plain_settings(key, bound)
     bound = {}
     if isinstance(value, types.FunctionType):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        bound = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        bound = {name: item for name, item in bound.items() if is_scalar(item)}
+        bound = closure_of(value)
     elif not isinstance(value, type | types.ModuleType | Enum):
         bound = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
     return {key: show(key, value)} | _plain_settings(key, bound)
@@ -94,7 +92,7 @@ def source_hash(definitions: Iterable[Any]) -> str:
     """Of the user's own classes and functions. Bytecode, so that it works in a notebook too."""
     parts: dict[str, Any] = {}
     for definition in definitions:
-        for own in filter(_is_users, getattr(definition, "__mro__", [definition])):
+        for own in filter(is_users, getattr(definition, "__mro__", [definition])):
             members = vars(own) if isinstance(own, type) else {"": own}
             for name, member in members.items():
                 function = getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -106,8 +104,11 @@ def source_hash(definitions: Iterable[Any]) -> str:
     return content_hash(sorted(parts.items()))
 
 
-def _is_users(definition: Any) -> bool:
-    name = getattr(definition, "__module__", None) or "builtins"
+def is_users(definition: Any) -> bool:
+    return is_users_module(getattr(definition, "__module__", None) or "builtins")
+
+
+def is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return name not in sys.builtin_module_names and not file.startswith(_LIBRARY_FOLDERS)
 

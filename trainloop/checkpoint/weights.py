@@ -70,9 +70,9 @@ def restore(module: nn.Module, saved: dict[str, Any], path: str, partly: bool = 
         raise ResumeError(f"the checkpoint has no {path}.{missing[0]}")
     # Only for what a plain copy cannot do: it takes quadratic time in the number of layers.
     if to_load:
-        merged: Any = OrderedDict((n, to_load.get(plain(n), value)) for n, value in live.items())
-        merged._metadata = getattr(live, "_metadata", None)
-        module.load_state_dict(merged, strict=False)
+        wrapped: Any = OrderedDict((n, to_load[plain(n)]) for n in live if plain(n) in to_load)
+        wrapped._metadata = getattr(live, "_metadata", None)
+        module.load_state_dict(wrapped, strict=False)
 
 
 def _is_alike(target: Any, value: Any) -> bool:
@@ -85,15 +85,20 @@ def _shape(value: Any) -> str:
 
 
 def read_weights(checkpoint: str | Path, module: str = "model") -> dict[str, Any]:
-    """The weights of `model`, or of another module on the Trainer, by its attribute's name."""
+    """The weights of `model`, or of another module on the Trainer, such as `ema.module`."""
     found = contents.read(open_checkpoint(checkpoint)).weights
     by_name = {path.removeprefix("trainer."): weights for path, weights in found.items()}
-    if module not in by_name:
+    owner = next((name for name in by_name if f"{module}.".startswith(f"{name}.")), "")
+    prefix = f"{module}.".removeprefix(f"{owner}.")
+    chosen = {
+        n.removeprefix(prefix): w for n, w in by_name.get(owner, {}).items() if n.startswith(prefix)
+    }
+    if not chosen:
         raise ResumeError(f"{checkpoint} holds no module {module}. {suggest(module, by_name)}")
     everything = {f"{path}.{name}": w for path in found for name, w in found[path].items()}
     return {
         name: everything.get(value.name, value) if isinstance(value, Known) else value
-        for name, value in by_name[module].items()
+        for name, value in chosen.items()
     }
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainloop import rng
-from trainloop.hashing import SCALAR_TYPES, content_hash
+from trainloop.hashing import SCALAR_TYPES, closure_of, content_hash
 from trainloop.state import RunState
 
 _SHORT = 64
@@ -72,7 +72,11 @@ def _members(value: Any) -> tuple[dict[Any, Any] | None, Any]:
     if isinstance(value, types.MethodType):
         return None, [("self", value.__self__)]
     if isinstance(value, types.FunctionType):
-        return None, _captured(value)
+        # A closure's lists and dicts are more often results being collected than state.
+        captured = closure_of(value).items()
+        return None, [
+            (name, one) for name, one in captured if rng.is_generator(one) or callable(one)
+        ]
     attributes = getattr(value, "__dict__", None)
     if type(value).__module__.partition(".")[0] in _SELF_CONTAINED_PACKAGES:
         # All but the function that a map-style `datasets.Dataset` applies to its samples.
@@ -87,17 +91,6 @@ def _is_trained(value: Any) -> bool:
     return isinstance(getattr(value, "__dict__", {}).get("state"), RunState)
 
 
-def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            value = cell.cell_contents
-        except ValueError:
-            continue
-        # A closure's lists and dicts are more often results being collected than state.
-        if rng.is_generator(value) or callable(value):
-            yield name, value
-
-
 def _generators(found: list[Slot]) -> dict[str, Any]:
     return {slot.path: slot.value for slot in found if rng.is_generator(slot.value)}
 
@@ -106,7 +99,7 @@ def set_epoch(roots: dict[str, Any], epoch: int, skip: Any = None) -> None:
     """Tell the outermost objects that have `set_epoch`. What they wrap is theirs to tell."""
     told: tuple[str, ...] = ()
     for path, _, _, value in slots(roots, skip):
-        if hasattr(type(value), "set_epoch") and not path.startswith(told):
+        if callable(getattr(type(value), "set_epoch", None)) and not path.startswith(told):
             value.set_epoch(epoch)
             told += (f"{path}.",)
 

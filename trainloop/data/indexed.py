@@ -173,9 +173,10 @@ class IndexedSource(Source):
             return
         self._feed.tasks = tasks
         options = {"persistent_workers": self.loader.persistent_workers, **overrides}
-        loader = self._persistent or workers.worker_loader(
-            self.loader, self._maker, tasks=self._feed, seed=self.seed, **options
-        )
+        if (loader := self._persistent) is None:
+            loader = workers.worker_loader(
+                self.loader, self._maker, tasks=self._feed, seed=self.seed, **options
+            )
         if loader.persistent_workers:
             self._persistent = loader
         iterator = workers.start(loader)
@@ -194,7 +195,7 @@ class IndexedSource(Source):
     def _probe(self, first_start: bool) -> dict[str, Any]:
         settings: dict[str, Any] = {"loader.shuffle": self._shuffle}
         first = self._first_item() or []
-        keys = []
+        keys: list[Any] = []
         if self._sampler is not None:
             self.repeats = content_hash(first) == content_hash(self._first_item() or [])
             self.shards_itself = len(set(distributed.gather(content_hash(first)))) > 1
@@ -277,6 +278,6 @@ def _plain_shuffle(loader: Any, name: str) -> bool | None:
     if getattr(sampler, "data_source", None) is not loader.dataset:
         return None
     if type(sampler) is data.RandomSampler:
-        is_plain = not sampler.replacement and sampler.num_samples == len(loader.dataset)
+        is_plain = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
         return True if is_plain and sampler.generator is None else None
     return False if type(sampler) is data.SequentialSampler else None

@@ -47,8 +47,8 @@ def can_seek(stream: Any) -> bool:
 
 
 def start_epoch(stream: Any, epoch: int) -> None:
-    if _is_litdata(stream):  # it counts its own passes, finished or not
-        stream.current_epoch, stream.restore = epoch, False
+    if _is_litdata(stream):  # it counts its own passes and its workers' turns, peeks included
+        stream.current_epoch, stream.restore, stream._worker_idx = epoch, False, None
 
 
 def cursor_of(stream: Any) -> Any:

@@ -13,7 +13,7 @@ from trainloop.errors import UsageError
 
 
 def open_source(loader: Any, seed: int, name: str) -> Source:
-    """`name` is "data" for training. Any other keys the streams of an evaluation."""
+    """`name` is "data" for training, and "eval" for evaluation."""
     if _is_standard(loader):
         kind = DatasetStream if isinstance(loader.dataset, IterableDataset) else IndexedSource
         return kind(loader, seed, name)

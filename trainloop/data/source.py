@@ -57,7 +57,7 @@ class Source(ABC):
         # Whether the same seed gives the same batches.
         self.repeats = True
         # Cuts epochs short, for `verify`.
-        self.batch_limit: int | None = None
+        self.step_limit: int | None = None
         self.on_skip: Callable[[int], None] = lambda done: None
         self._held = held
         self._windows: Generator[Window] | None = None
@@ -107,7 +107,7 @@ class Source(ABC):
     def length(self) -> int | None:
         """Batches per epoch over all processes, as far as the loader knows."""
         try:
-            length = min(len(self.loader), self.batch_limit or 2**63)
+            length = len(self.loader)
         except (TypeError, NotImplementedError):
             return None
         return length * (distributed.size() if self.shards_itself else 1)
@@ -116,7 +116,8 @@ class Source(ABC):
         if (length := self.length) is None:
             return None
         full, rest = divmod(length, batches_per_step)
-        return full + (rest > 0 and not self.drop_last)
+        steps = full + (rest > 0 and not self.drop_last)
+        return min(steps, self.step_limit or steps)
 
     def identify(self, first_start: bool) -> dict[str, Any]:
         """Look at the data, and return the settings that a resume compares."""
@@ -194,15 +195,15 @@ class Source(ABC):
         return joined()
 
     def _run_epoch(self, items: Generator[Any], position: Position, size: int) -> Generator[Window]:
+        if self.shards_itself:
+            size //= distributed.size()
         with closing(items):
-            limit = self.batch_limit and self.batch_limit - self._taken
+            limit = self.step_limit and self.step_limit * size - self._taken
             yield from self._load(self._plan(islice(items, limit), position, size), position)
 
     def _plan(self, items: Iterator[Any], position: Position, size: int) -> Iterator[Window]:
         """Windows of items. It looks ahead, so an epoch's last step is known to be the last."""
         rank, processes, taken = distributed.rank(), distributed.size(), self._taken
-        if self.shards_itself:
-            size //= processes
         # With drop_last, only a full window counts as more to come.
         ahead = size if self.drop_last else 1
         buffer = list(islice(items, size + ahead))

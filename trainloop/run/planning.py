@@ -3,6 +3,7 @@
 import inspect
 import math
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import nn
@@ -53,7 +54,11 @@ def check_data(config: TrainConfig, data: Source, batches_per_step: int) -> None
 
 
 def check_dealing(
-    data: Source, size: int, modules: list[nn.Module], has_custom_step: bool, is_first_start: bool
+    data: Source,
+    size: int,
+    modules: Iterable[nn.Module],
+    has_custom_step: bool,
+    is_first_start: bool,
 ) -> None:
     """Whether every process can do its part of every update."""
     processes = distributed.size()
@@ -93,6 +98,6 @@ def check_space(
     needed, free = count * checkpoint_bytes, shutil.disk_usage(folder).free
     if needed > free:
         say(
-            f"Warning: the {count} planned checkpoints need {needed / 1e9:.3g} GB, and {folder} has "
-            f"{free / 1e9:.3g} GB free. Set train.keep_last, or save less often."
+            f"Warning: the {count} planned checkpoints need {needed / 1e9:.3g} GB, and {folder} "
+            f"has {free / 1e9:.3g} GB free. Set train.keep_last, or save less often."
         )

@@ -1,7 +1,7 @@
 """The modules and optimizers that a Trainer holds, and what the loop does to all of them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -52,8 +52,8 @@ class Holdings:
         self._loose = [one for one in found.values() if isinstance(one, nn.Parameter)]
 
     def parameters(self) -> list[Tensor]:
-        groups = [module.parameters() for module in self.modules.values()]
-        groups += [iter(self._loose), *(iter(parameters_of(one)) for one in self.optimizers)]  # type: ignore[arg-type]
+        groups: list[Iterable[Tensor]] = [module.parameters() for module in self.modules.values()]
+        groups += [self._loose, *map(parameters_of, self.optimizers)]
         return list({id(parameter): parameter for group in groups for parameter in group}.values())
 
     def buffers(self) -> list[Tensor]:
@@ -70,9 +70,9 @@ class Holdings:
         for parameter in self._loose:
             parameter.data = parameter.data.to(trainer.device)
         for optimizer in self.optimizers:  # Adagrad has made its state already
-            for parameter, state in optimizer.state.items():
+            for owner, state in optimizer.state.items():
                 moved = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.ndim}
-                state |= {key: value.to(parameter.device) for key, value in moved.items()}
+                state |= {key: value.to(owner.device) for key, value in moved.items()}
         if distributed.size() > 1:
             if any(map(is_lazy, self.parameters())):
                 raise UsageError(

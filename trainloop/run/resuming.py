@@ -1,18 +1,18 @@
 """Decides where a run starts, and whether it may go on from there."""
 
+import copy
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainloop import distributed
 from trainloop.checkpoint import settings
-from trainloop.checkpoint.contents import Contents, flatten
 from trainloop.checkpoint.folder import Checkpoint, RunFolder, is_restarted_job, open_checkpoint
 from trainloop.config import TrainConfig
+from trainloop.data.source import Source
 from trainloop.errors import ResumeError
-from trainloop.hashing import content_hash
 from trainloop.reporting.console import say
+from trainloop.state import RunState
 
 Changes = dict[str, tuple[Any, Any]]
 _DECIDING_FIELDS = ("seed", "clip_grad_norm", "scheduler_interval", "precision", "monitor")
@@ -56,7 +56,13 @@ def config_settings(config: TrainConfig, batches_per_step: int) -> dict[str, Any
     return {f"train.{k}": v for k, v in (values | {"batches_per_step": batches_per_step}).items()}
 
 
-def check_settings(
+def data_settings(source: Source, first_start: bool) -> dict[str, Any]:
+    collate = settings.describe("loader.collate_fn", getattr(source.loader, "collate_fn", None))
+    identity = source.identify(first_start)
+    return {key: settings.show(key, value) for key, value in identity.items()} | collate
+
+
+def _check_settings(
     start: Checkpoint, now: dict[str, Any], environment: dict[str, Any], allowed: Collection[str]
 ) -> Changes:
     """The allowed changes. Any other is refused."""
@@ -72,7 +78,7 @@ def check_settings(
     return changes
 
 
-def check_identity(
+def _check_identity(
     start: Checkpoint,
     identity: dict[str, str],
     environment: dict[str, Any],
@@ -102,25 +108,23 @@ def check_identity(
     return notes
 
 
-def own_part(
-    start: Checkpoint, contents: Contents, allowed: Collection[str]
-) -> tuple[dict[str, Any], set[str]]:
-    """This process's state, and the names to leave fresh because they cannot be dealt anew."""
-    before, parts = start.manifest["environment"]["processes"], contents.processes
-    if before == distributed.size():
-        return parts[distributed.rank() % len(parts)], set()
-    leaves = [flatten(Contents(processes=[part | {"data": None}])) for part in parts]
-    hashes = [{name: content_hash(value) for name, value in one.items()} for one in leaves]
-    differing = {name for other in hashes for name, _ in other.items() ^ hashes[0].items()}
-    names = {".".join(name.split(".")[:2]) for name in differing}
-    names = {name.removeprefix("trainer.") if name == "trainer.model" else name for name in names}
-    names = {name for name in names if not name.startswith("rng")}
-    if parts[0]["rng"].content:
-        names.add("rng")  # each process has named generators of its own
-    if refused := sorted(name for name in names if not settings.is_allowed(name, allowed)):
+def check(
+    start: Checkpoint | None,
+    now: dict[str, Any],
+    state: RunState,
+    config: TrainConfig,
+    allowed: Collection[str],
+) -> tuple[Changes, list[str]]:
+    """Refuse the resume, or return the allowed changes and what else to tell the user."""
+    if start is None:
+        return {}, []
+    changes = _check_settings(start, now["settings"], now["environment"], allowed)
+    saved = copy.copy(state)
+    saved.load_json(start.manifest["state"])
+    is_finished = saved.is_over(config) and not saved.evaluation_cut
+    if is_finished and changes.keys() - {"train.patience"}:
         raise ResumeError(
-            f"{start.path} was saved by {before} processes and there are {distributed.size()} now, "
-            f"but each process had its own {', '.join(refused)}. Use {before} again, or start "
-            f"that state anew with --allow-change {' --allow-change '.join(refused)}."
+            f"{start.path} is a finished run, so the new {', '.join(list(changes)[:3])} would have "
+            "no effect. Make the run longer, resume from an earlier checkpoint, or --restart."
         )
-    return parts[0], names
+    return changes, _check_identity(start, now["origin"], now["environment"], allowed, is_finished)

@@ -1,0 +1,178 @@
+"""Names, retention, going back, locking, and the background save."""
+
+import os
+import shutil
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import build, build_full, checkpoints, rows, tree
+from trainloop import ResumeError, SaveError, Trainer
+from trainloop.checkpoint import files, manifest
+
+
+class BestAtThree(Trainer):
+    def eval_metrics(self, outputs):
+        return {"loss": abs(self.state.step - 3)}
+
+
+def test_a_step_due_under_two_names_is_written_once():
+    build(save_every_steps=10).fit()
+    assert checkpoints() == {"epoch_0", "epoch_1", "epoch_2", "step_10"}
+    assert [os.readlink(f"ckpt/{name}") for name in ("step_10", "latest")] == ["epoch_1", "epoch_2"]
+    assert build(stop_at_step=11).fit("ckpt/step_10").step == 11
+
+
+def test_keep_last_spares_the_newest_the_best_and_what_is_not_ours():
+    make = partial(
+        build_full, BestAtThree, epochs=4, monitor="loss", save_every_steps=1, keep_last=2
+    )
+    make(stop_at_step=2).fit()
+    shutil.copytree("ckpt/step_1", "ckpt/step_1_backup")
+    Path("ckpt/step_2/notes.txt").write_text("mine")
+    make(stop_at_step=10).fit()
+    ours = {"step_1_backup", "step_2", "epoch_0", "step_3"}
+    assert checkpoints() == ours | {"epoch_2", "step_9", "step_10"}
+    make(stop_at_step=5).fit("ckpt/best")
+    assert checkpoints() == ours | {"step_4", "step_5"}
+    before = tree()
+    make(checkpoint_dir="new").fit("ckpt/step_5")
+    assert tree() == before
+    assert checkpoints("new") == {"epoch_0", "step_11", "epoch_3", "step_12"}
+    assert os.readlink("new/best") == "epoch_0"
+
+
+def test_a_run_folder_can_be_moved(tmp_path):
+    make = partial(build_full, BestAtThree, monitor="loss")
+    make(checkpoint_dir=tmp_path / "old", stop_at_step=4).fit()
+    assert not any(str(tmp_path).encode() in data for data in tree("old").values())
+    os.rename("old", "ckpt")
+    assert make().fit().digest == make(checkpoint_dir="reference").fit().digest
+    assert [os.readlink(f"ckpt/{name}") for name in ("best", "latest")] == ["epoch_0", "epoch_2"]
+    assert rows() == rows("reference")
+
+
+def test_going_back_says_that_it_reproduced_the_run_and_keeps_one_copy(capsys):
+    build_full().fit()
+    reference = rows()
+    build_full().fit("ckpt/epoch_0")
+    assert capsys.readouterr().out.count("reproduced the earlier run bit for bit") == 2
+    assert rows() == rows("ckpt/aside/1") == reference
+    assert not checkpoints("ckpt/aside/1")
+
+
+def test_going_back_or_restarting_loses_nothing():
+    first = build_full().fit().digest
+    second = (
+        build_full(clip_grad_norm=0.1).fit("ckpt/epoch_0", allow_change="clip_grad_norm").digest
+    )
+    build_full(seed=5).fit(restart=True)
+    assert manifest.verify(Path("ckpt/aside/1/epoch_2"))["digest"] == first
+    assert manifest.verify(Path("ckpt/aside/2/epoch_2"))["digest"] == second != first
+    assert build_full().fit("ckpt/aside/1/epoch_1").digest == first
+    assert rows() == rows("ckpt/aside/1")
+
+
+def test_logs_that_are_not_ours_are_set_aside():
+    Path("ckpt").mkdir()
+    Path("ckpt/metrics.jsonl").write_text('{"theirs": 1}\n')
+    build().fit()
+    assert rows("ckpt/aside/1") == [{"theirs": 1}]
+    assert rows()[0]["step"] == 2
+
+
+@pytest.mark.parametrize("scheduler", ["SLURM", "TORCHELASTIC"])
+@pytest.mark.parametrize("request_", [{"restart": True}, {"resume_from": "ckpt/epoch_0"}])
+def test_a_requeued_job_never_rewinds(monkeypatch, capsys, scheduler, request_):
+    build().fit()
+    monkeypatch.setenv("SLURM_JOB_ID" if scheduler == "SLURM" else "TORCHELASTIC_RUN_ID", "7")
+    monkeypatch.setenv(f"{scheduler}_RESTART_COUNT", "1")
+    assert build(stop_at_step=8).fit(**request_).step == 8  # not yet applied by this job
+    build(stop_at_step=9).fit(**request_)
+    assert "Continuing from ckpt/step_8" in capsys.readouterr().out
+
+
+def test_a_second_run_on_the_folder_is_refused():
+    class Intruded(Trainer):
+        def on_epoch_end(self):
+            with pytest.raises(ResumeError, match="another run is using ckpt"):
+                build().fit()
+
+    assert build(Intruded, epochs=1).fit().finished
+
+
+class Editing(Trainer):
+    """Changes weights, buffers and optimizer state as soon as it may."""
+
+    def compute_loss(self, batch):
+        with torch.no_grad():
+            self.model[0].weight.mul_(0.99)
+            self.model[1].running_mean.add_(1)
+            for state in self.optimizer.state.values():
+                state["exp_avg"].mul_(0.5)
+        return super().compute_loss(batch)
+
+
+@pytest.mark.parametrize("kind", [Trainer, Editing])
+def test_a_slow_background_save_equals_a_blocking_one(monkeypatch, kind):
+    make = partial(build, kind, save_every_steps=3)
+    make(checkpoint_dir="blocking", save_in_background=False).fit()
+    write, threads = files.write, set()
+
+    def slowly(path, chunks):
+        if path.suffix == ".safetensors":
+            threads.add(threading.current_thread())
+            assert not Path("ckpt", path.parent.name.removeprefix(files.SCRATCH_PREFIX)).exists()
+            time.sleep(0.03)
+        write(path, chunks)
+
+    monkeypatch.setattr(files, "write", slowly)
+    make().fit()
+    assert threading.main_thread() not in threads
+    for path in Path("blocking").glob("*_*/*.safetensors"):
+        assert Path("ckpt", *path.parts[1:]).read_bytes() == path.read_bytes()
+
+
+def test_files_larger_than_a_chunk(monkeypatch):
+    make = partial(build, model=lambda: torch.nn.Linear(4, 2_200_000), epochs=None, max_steps=1)
+    digest = make(optimizer=torch.optim.SGD).fit().digest
+    assert Path("ckpt/latest/model.safetensors").stat().st_size > files.CHUNK_BYTES
+    assert manifest.verify(Path("ckpt/step_1"))["digest"] == digest
+    assert make(optimizer=torch.optim.SGD, checkpoint_dir=None).fit().digest == digest
+
+
+def test_an_unwritable_folder_is_found_before_the_first_step():
+    Path("file").touch()
+    trainer = build(checkpoint_dir="file/ckpt")
+    with pytest.raises(SaveError, match="cannot write to file/ckpt"):
+        trainer.fit()
+    assert trainer.state.step == 0
+
+
+def test_the_system_temporary_folder_is_not_needed(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/nonexistent")
+    assert build().fit().finished
+
+
+def test_it_says_when_the_planned_checkpoints_will_not_fit(monkeypatch, capsys):
+    usage = shutil.disk_usage(".")._replace(free=20_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    build(save_every_steps=1).fit()
+    assert "planned checkpoints need" in capsys.readouterr().out
+    build(save_every_steps=1, keep_last=1, checkpoint_dir="small").fit()
+    assert "planned checkpoints" not in capsys.readouterr().out
+
+
+def test_a_resume_keeps_nothing_of_the_checkpoint_mapped():
+    class Looking(Trainer):
+        def on_epoch_end(self):
+            assert os.getcwd() not in Path("/proc/self/maps").read_text()
+
+    if not Path("/proc/self/maps").exists():
+        pytest.skip("needs Linux")
+    build(Looking, stop_at_step=2).fit()
+    assert build(Looking).fit().finished

@@ -1,0 +1,143 @@
+"""Small runs with every source of randomness in them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
+from trainloop.hashing import content_hash
+from trainloop.schedules import warmup_cosine
+from trainloop.testing import assert_resumes_exactly
+
+ROOT = Path(__file__).parent.parent
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    pytest.param(
+        "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS")
+    ),
+]
+
+
+def noise():
+    return torch.rand(()).item() + np.random.rand() + random.random()
+
+
+def sample(index, extra=0.0):
+    """The id is the first feature, so a test can see which samples came."""
+    return torch.tensor([index, index % 3 + extra, index % 5 - extra, 1.0]).float(), index % 3
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, size=18, shift=0):
+        self.size, self.shift = size, shift
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return sample(index, noise() + self.shift)
+
+
+def network(dropout=0.3, batch_norm=True):
+    norm = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
+    return nn.Sequential(nn.Linear(4, 8), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
+
+
+def build(
+    kind=Trainer,
+    *,
+    model=network,
+    optimizer=None,
+    loader=None,
+    scheduler=None,
+    eval_loader=None,
+    loss_fn=F.cross_entropy,
+    arguments=None,
+    **config,
+):
+    """By default three epochs of five batches, the last of them short."""
+    seed_everything(0)
+    return kind(
+        model(),
+        optimizer or partial(torch.optim.AdamW, lr=0.01),
+        SeededLoader(Augmented(), 4) if loader is None else loader,
+        TrainConfig(**{"epochs": 3, "device": "cpu", "log_every_steps": 2} | config),
+        scheduler=scheduler,
+        eval_loader=eval_loader,
+        loss_fn=loss_fn,
+        **arguments or {},
+    )
+
+
+def build_full(kind=Trainer, workers=0, **options):
+    """With accumulation, a schedule, clipping and evaluation too."""
+    defaults = {
+        "loader": SeededLoader(Augmented(), 4, num_workers=workers),
+        "scheduler": partial(warmup_cosine, warmup_steps=2),
+        "eval_loader": SeededLoader(Augmented(7), 3),
+        "batches_per_step": 2,
+        "clip_grad_norm": 1.0,
+    }
+    return build(kind, **defaults | options)
+
+
+def assert_exact(make, stops="every"):
+    """Stop after every step and continue on a new Trainer."""
+    assert_resumes_exactly(make, stops=stops, shorten=False, fresh_processes=False)
+
+
+class Recording(Trainer):
+    """Notes each batch's epoch, ids and content."""
+
+    transient = ("seen",)
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.seen = []
+
+    def compute_loss(self, batch):
+        if self.model.training:
+            self.seen.append((self.state.epoch, batch[0][:, 0].int().tolist(), content_hash(batch)))
+        return super().compute_loss(batch)
+
+    def ids(self, epoch):
+        return [index for own, ids, _ in self.seen if own == epoch for index in ids]
+
+
+def weights(trainer):
+    return content_hash(dict(trainer.model.state_dict()))
+
+
+def rows(folder="ckpt"):
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(s).items() if not k.startswith("time/")} for s in lines]
+
+
+def checkpoints(folder="ckpt"):
+    return {path.name for path in Path(folder).glob("*_*")}
+
+
+def tree(folder="ckpt"):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def python(*arguments, env=None, timeout=240):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | ENVIRONMENT | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )

@@ -1,0 +1,65 @@
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
+
+_ROWS_SHOWN = 40
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs=2, metavar="PATH")
+    parser.add_argument("--all", action="store_true", help=f"list more than {_ROWS_SHOWN} entries")
+
+
+def run(options: Namespace) -> int:
+    first, second = map(open_checkpoint, options.paths)
+    if first.manifest["digest"] == second.manifest["digest"]:
+        print(f"The training state is bit-identical: digest {first.manifest['digest']}.")
+        return 0
+
+    from trainloop.hashing import content_hash
+
+    old, new = _leaves(first), _leaves(second)
+    names = [
+        name
+        for name in old | new
+        if name not in old or name not in new or content_hash(old[name]) != content_hash(new[name])
+    ]
+    shown = names if options.all else names[:_ROWS_SHOWN]
+    width = max(map(len, shown), default=0)
+    for name in shown:
+        if name in old and name in new:
+            print(f"{name:<{width}}  {_describe(old[name], new[name])}")
+        else:
+            print(f"{name:<{width}}  only in {options.paths[name in new]}")
+    more = " --all lists them." if len(shown) < len(names) else ""
+    print(f"{len(names)} of {len(old | new)} entries differ.{more}")
+    return 1 if names else 0
+
+
+def _leaves(checkpoint: Checkpoint) -> dict[str, Any]:
+    from trainloop.checkpoint import contents
+
+    position = {name: checkpoint.manifest["state"][name] for name in ("step", "epoch", "batch")}
+    return position | contents.flatten(contents.read(checkpoint))
+
+
+def _describe(old: Any, new: Any) -> str:
+    import torch
+
+    from trainloop.checkpoint.settings import show
+    from trainloop.rng import is_generator
+
+    if is_generator(old):
+        return "another generator state"
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return f"{show('', old)} -> {show('', new)}"
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        return f"{old.dtype}{list(old.shape)} -> {new.dtype}{list(new.shape)}"
+    wide = torch.complex128 if old.is_complex() else torch.float64
+    old, new = old.to_dense().to(wide), new.to_dense().to(wide)
+    if old.numel() == 1:
+        return f"{old.item()} -> {new.item()}"
+    return (
+        f"{int((old != new).sum())} of {old.numel()} values, by up to {(old - new).abs().max():.3g}"
+    )

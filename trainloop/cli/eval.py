@@ -1,0 +1,23 @@
+import json
+from argparse import ArgumentParser, Namespace
+
+from trainloop.checkpoint.folder import require_checkpoint
+from trainloop.cli import recipe
+from trainloop.cli.build import build_trainer
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    recipe.add_arguments(parser, "checkpoint")
+
+
+def run(options: Namespace) -> int:
+    loaded = recipe.load(options.recipe, options.changes)
+    checkpoint = require_checkpoint(options.checkpoint)
+    if loaded.values.get("eval_loader") is None:
+        raise loaded.error("eval_loader", "there is no eval_loader section to evaluate on")
+    metrics = build_trainer(loaded).evaluate(checkpoint=checkpoint)
+
+    from trainloop.reporting.console import say
+
+    say(json.dumps(metrics, ensure_ascii=False))
+    return 0

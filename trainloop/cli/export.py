@@ -1,0 +1,45 @@
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from trainloop.checkpoint import files
+from trainloop.checkpoint.folder import require_checkpoint
+from trainloop.checkpoint.manifest import MODEL_FILE
+from trainloop.errors import UsageError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="PATH")
+    parser.add_argument(
+        "out", metavar="OUT", help=f"a new file, or a folder to put {MODEL_FILE} in"
+    )
+    parser.add_argument(
+        "--module",
+        default="model",
+        metavar="NAME",
+        help="an attribute of the Trainer, or a part of one, such as ema.module",
+    )
+
+
+def run(options: Namespace) -> int:
+    checkpoint, out = require_checkpoint(options.checkpoint), Path(options.out).expanduser()
+    if out.is_dir() or options.out.endswith("/"):
+        out /= MODEL_FILE
+    if out.exists():
+        raise UsageError(f"{out} exists already. Remove it, or choose another name.")
+
+    from torch import Tensor
+
+    from trainloop.checkpoint import tensor_file
+    from trainloop.checkpoint.weights import read_weights
+
+    weights = read_weights(checkpoint, options.module)
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    try:
+        files.make_folder(out.parent)
+        files.replace(out, tensor_file.stream(tensors))
+    except OSError as error:
+        raise UsageError(f"cannot write {out}: {error.strerror}") from None
+    print(f"Wrote {len(tensors)} tensors to {out}.")
+    if left_out := len(weights) - len(tensors):
+        print(f"Left out {left_out} entries that are frozen and were not saved, or are no tensors.")
+    return 0

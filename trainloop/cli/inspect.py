@@ -1,0 +1,125 @@
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainloop.checkpoint import files, manifest
+from trainloop.checkpoint.folder import RunFolder, require_checkpoint
+from trainloop.errors import DamagedCheckpoint, ResumeError
+
+# Of each kind. A folder may hold thousands, and the answer should come at once.
+_CHECKPOINTS_READ = 20
+_EVENTS_SHOWN = 20
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a checkpoint or a run's folder")
+    parser.add_argument("--json", action="store_true", help="everything, for a program to read")
+
+
+def run(options: Namespace) -> int:
+    path = Path(options.path).expanduser()
+    is_run = (path / ".lock").exists() or (path / "latest").is_symlink()
+    is_run = is_run or path.is_dir() and bool(RunFolder(path).names())
+    report = (
+        _run_report(RunFolder(path)) if is_run else _checkpoint_report(require_checkpoint(path))
+    )
+    lines = _run_lines(report) if is_run else _checkpoint_lines(report)
+    print(json.dumps(report, indent=1, ensure_ascii=False) if options.json else "\n".join(lines))
+    return int(report.get("integrity", "intact") != "intact")
+
+
+def _checkpoint_report(path: Path) -> dict[str, Any]:
+    if not any((path / name).exists() for name in (manifest.MANIFEST, manifest.STATE_FILE)):
+        raise ResumeError(f"{path} is neither a checkpoint nor a run's folder")
+    report = {"path": str(path), "integrity": "intact"}
+    try:
+        report |= manifest.read(path)
+        manifest.verify(path)
+    except DamagedCheckpoint as error:
+        report["integrity"] = str(error)
+    return report
+
+
+def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['path']}: {report['integrity']}"
+    if "state" not in report:
+        return
+    state = report["state"]
+    yield f"step {state['step']}, epoch {state['epoch']}, batch {state['batch']}" + (
+        ", finished" if state["finished"] else ""
+    )
+    yield f"digest {report['digest']}, format {report['format']}"
+    # The layers' own settings run to thousands.
+    shown = {k: v for k, v in report["settings"].items() if not k.startswith("model.")}
+    shown = {k: v for k, v in shown.items() if k.count(".") < 2}
+    hidden = len(report["settings"]) - len(shown)
+    sizes = {
+        name: _size(entry["size"])
+        + (f", {len(entry['tensors'])} tensors" if "tensors" in entry else "")
+        for name, entry in report["files"].items()
+    }
+    for title, values in (
+        ("metrics", state["metrics"]),
+        ("best", state["best"]),
+        (f"settings ({hidden} more with --json)", shown),
+        ("environment", report["environment"]),
+        ("files", sizes),
+    ):
+        if values:
+            yield f"\n{title}"
+            width = max(map(len, values))
+            yield from (f"  {name:<{width}}  {value}" for name, value in values.items())
+
+
+def _run_report(folder: RunFolder) -> dict[str, Any]:
+    names, status = folder.names(), folder.status
+    if status == "running" and not files.is_locked(folder.path):
+        status = "killed"
+    kinds = [[name for name in names if name.startswith(kind)] for kind in ("epoch", "step")]
+    newest = folder.in_order(name for kind in kinds for name in kind[-_CHECKPOINTS_READ:])
+    return {
+        "path": str(folder.path),
+        "status": status or "unknown",
+        **{name: os.readlink(folder.path / name) for name in folder.pointers()},
+        "names": names,
+        "checkpoints": [_summary(folder.path / name) for name in newest],
+        "history": folder.history(),
+    }
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    try:
+        saved = manifest.read(path)
+    except ResumeError as error:
+        return {"name": path.name, "problem": str(error)}
+    position = {key: saved["state"][key] for key in ("step", "epoch", "batch", "metrics")}
+    size = sum(entry["size"] for entry in saved["files"].values())
+    return {"name": path.name, **position, "bytes": size, "digest": saved["digest"]}
+
+
+def _run_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['path']}: {report['status']}"
+    shown, count = len(report["checkpoints"]), len(report["names"])
+    yield f"\ncheckpoints ({count}{f', the newest {shown} shown' if shown < count else ''})"
+    for entry in report["checkpoints"]:
+        details = entry.get("problem") or "step {step:<8} {size:>9}  {digest}".format(
+            **entry, size=_size(entry["bytes"])
+        )
+        pointers = [name for name in ("latest", "best") if report.get(name) == entry["name"]]
+        yield f"  {entry['name']:<14} {details}  {', '.join(pointers)}".rstrip()
+    yield "\nhistory"
+    for event in report["history"][-_EVENTS_SHOWN:]:
+        what = event["status"]
+        if what == "running":
+            what = f"continued from {event['from']}" if event["from"] else "started"
+        notes = [f"{key} {old} -> {new}" for key, (old, new) in event.get("changes", {}).items()]
+        notes += [event["error"][:200]] if "error" in event else []
+        yield f"  {event['time']}  {what} at step {event['step']}  {'; '.join(notes)}".rstrip()
+
+
+def _size(count: int) -> str:
+    power = min(3, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"

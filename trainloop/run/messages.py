@@ -1,0 +1,45 @@
+"""A run's first and last lines."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainloop import distributed
+from trainloop.checkpoint.folder import Checkpoint
+from trainloop.reporting.console import format_values, say
+from trainloop.run.resuming import Changes
+from trainloop.state import RunState
+
+if TYPE_CHECKING:
+    from trainloop.run.lifecycle import Run
+
+
+def opening(run: "Run", start: Checkpoint | None, changes: Changes, notes: list[str]) -> None:
+    state, steps = run.state, run.total_steps
+    if state.finished:
+        say(f"{start.path if start else 'The run'} is finished, so there is nothing to do.")
+        return
+    if state.step:
+        place = f"step {state.step} (epoch {state.epoch}, batch {state.batch})"
+        say(f"Continuing from {start.path if start else 'memory'} at {place}.")
+    else:
+        say(f"Starting a new run in {run.folder.path}." if run.folder else "Starting a new run.")
+    size, batch_size = state.batches_per_step, getattr(run.data.loader, "batch_size", None)
+    amount = f"{size * batch_size} samples" if batch_size else f"{size} batches"
+    if distributed.size() > 1:
+        amount += f" over {distributed.size()} processes"
+        amount += " (each with its own shard)" if run.data.shards_itself else ""
+    say(f"{f'{steps} updates' if steps else 'Updates'} of {amount}, on {run.trainer.device.type}.")
+    for key, (old, new) in changes.items():
+        say(f"Changed: {key} {old} -> {new}")
+    for note in notes:
+        say(note)
+
+
+def closing(state: RunState, path: Path | None, reason: str | None) -> None:
+    verb = "Finished" if state.finished else f"Stopped by {reason}" if reason else "Paused"
+    line = f"{verb} at step {state.step}"
+    if state.finished and state.metrics:
+        line += f" with {format_values({f'eval/{k}': v for k, v in state.metrics.items()})}"
+    say(f"{line}. {f'Saved in {path}' if path else 'Not saved'}, digest {state.digest}.")
+    if path and reason:
+        say("To continue, run the same command again, without --resume-from or --restart.")

@@ -1,0 +1,155 @@
+"""When a run is saved, under which names, and what goes into the checkpoint."""
+
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainloop import distributed
+from trainloop.checkpoint import contents, files, logs, saver
+from trainloop.checkpoint.capture import Capture
+from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.manifest import MODEL_FILE
+from trainloop.checkpoint.origin import Origin
+from trainloop.checkpoint.weights import plain
+from trainloop.config import TrainConfig, is_due
+from trainloop.errors import UsageError
+from trainloop.hashing import content_hash
+from trainloop.reporting.console import say
+from trainloop.run import planning
+from trainloop.state import RunState
+
+if TYPE_CHECKING:
+    from trainloop.run.lifecycle import Run
+
+_SECONDS_TO_SEE_FOLDER = 10
+
+
+def claim_folder(path: Path, stack: ExitStack) -> None:
+    """Lock the folder, and see that it can be written and that all processes see it."""
+
+    def lock_and_mark() -> str:
+        stack.enter_context(files.locked(path))
+        with files.explaining_failure(path):
+            mark = files.scratch_for(path / uuid.uuid4().hex)
+            files.write(mark, [b"trainloop"])
+            files.point(mark.with_suffix(".link"), mark.name)
+        return mark.name
+
+    mark = path / distributed.on_main(lock_and_mark)
+    deadline = time.monotonic() + _SECONDS_TO_SEE_FOLDER  # network file systems lag
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    sightings = distributed.gather(mark.exists())
+    if distributed.is_main():
+        with files.explaining_failure(path):
+            files.clear_scratch(path)
+    if not all(sightings):
+        raise UsageError(
+            f"process {sightings.index(False)} cannot see {path} as the main process does. "
+            "Put train.checkpoint_dir on a file system that all nodes share."
+        )
+
+
+def kept_names(state: RunState, config: TrainConfig) -> list[str]:
+    """The names under which this step is due as a checkpoint that is kept."""
+    if state.evaluation_cut:
+        return []
+    by_step = is_due(state.step, config.save_every_steps) or state.step == config.stop_at_step
+    by_epoch = state.batch == 0 and is_due(state.epoch, config.save_every_epochs)
+    is_best = state.best is not None and state.best["step"] == state.step
+    if (state.finished or is_best) and not (by_step or by_epoch):
+        by_step, by_epoch = state.batch != 0, state.batch == 0
+    return [f"epoch_{state.epoch - 1}"] * by_epoch + [f"step_{state.step}"] * by_step
+
+
+class Checkpointer:
+    """For one `fit`. All processes call these methods together, and the main one writes."""
+
+    def __init__(
+        self, run: "Run", origin: Origin, description: dict[str, Any], start: Checkpoint | None
+    ) -> None:
+        self._run, self._origin, self._description = run, origin, description
+        self._state, self._config, self._folder = run.state, run.trainer.config, run.folder
+        self._saver = None
+        if self._folder and distributed.is_main():
+            self._saver = saver.Saver(self._folder, self._config)
+        self._saved_at = self._progress() if start else None
+        self._newest = start and saver.Saved(start.path, start.manifest["digest"], None)
+
+    def _progress(self) -> tuple[int, bool]:
+        return self._state.step, self._state.evaluation_cut
+
+    def _encode(self) -> tuple[bytes, saver.Tables]:
+        """On the main process, the state of all."""
+        state, is_alone = self._state, distributed.size() == 1
+        found = Capture(
+            self._origin,
+            strict=self._folder is not None,
+            copies=not is_alone,
+            save_frozen=self._config.save_frozen,
+        )
+        found.own["data"] = self._run.data.state_dict()
+        whole = found.contents() if distributed.is_main() else contents.Contents()
+        if not is_alone and len(set(distributed.gather(content_hash(found.own)))) > 1:
+            whole.processes = distributed.gather(found.own)
+        return contents.encode(whole, [state.epoch, state.step, state.batch, state.total_batches])
+
+    def rehearse(self) -> None:
+        """Find what cannot be saved now, and not after an hour."""
+        if self._folder:
+            text, tables = self._encode()
+            size = len(text) + sum(t.nbytes for table in tables.values() for t in table.values())
+            steps = self._run.total_steps
+            planning.check_space(self._folder.path, self._config, self._state, steps, size)
+
+    def save_if_due(self) -> None:
+        run, state = self._run, self._state
+        self.collect(wait=False)
+        names = kept_names(state, self._config)
+        is_due = names or run.stopper.reason or run.stopper.save_due
+        if not (is_due and self._folder) or self._saved_at == self._progress():
+            return
+        is_safety = not names
+        names = names or [f"step_{state.step}" + "_unevaluated" * state.evaluation_cut]
+        if state.best is not None:
+            step = state.best["step"]
+            state.best.setdefault("checkpoint", names[0] if step == state.step else f"step_{step}")
+        run.meter.settle()
+        self.collect(wait=True)
+        text, tables = self._encode()
+        if self._saver:
+            marks = (
+                run.evaluator.log_marks if state.evaluation_cut else logs.marks(self._folder.path)
+            )
+            record = {"names": names, "state": state.to_json(), **self._description}
+            record["logs"] = {"marks": marks, "means": run.meter.means}
+            self._saver.start(record, text, tables, self._trained(), is_safety)
+        self._saved_at = self._progress()
+        run.stopper.note_save()
+
+    def _trained(self) -> list[str]:
+        parameters = self._run.trainer.model.named_parameters()
+        return [plain(name) for name, parameter in parameters if parameter.requires_grad]
+
+    def collect(self, wait: bool) -> None:
+        """Raises the error of a background save."""
+        if self._saver and (saved := self._saver.collect(wait)):
+            self._newest = saved
+            if saved.twin:
+                say(f"{saved.path} reproduced the earlier run bit for bit, so one copy is kept.")
+
+    def finish(self) -> tuple[Path | None, str]:
+        """Where the present state is durably saved, if anywhere, and its digest."""
+        distributed.on_main(lambda: self.collect(wait=True))
+        newest = distributed.gather(self._newest)[0]
+        if newest and self._saved_at == self._progress():
+            return newest.path, newest.digest
+        text, tables = self._encode()
+        saver.check_finite(tables.get(MODEL_FILE, {}), self._trained(), self._state.step)
+        return None, distributed.on_main(lambda: saver.digest(text, tables))
+
+    def close(self, cancel: bool) -> None:
+        if self._saver:
+            self._saver.close(cancel)
