@@ -206,10 +206,11 @@ def case_a_signal_to_one_process():
 
     reference = make(None, checkpoint_dir="reference").fit()
     assert reference.step == 6
-    for place, name in ((False, "step_3_unevaluated"), (True, "step_4")):
+    for place, step in ((False, 3), (True, 4)):
         with pytest.raises(Interrupted):
             make(place).fit()
-        assert os.readlink("ckpt/latest") == name
+        saved = json.loads(Path("ckpt/latest/manifest.json").read_text())["state"]
+        assert (saved["step"], saved["evaluation_cut"]) == (step, not place)
     assert make(None).fit().digest == reference.digest
 
 

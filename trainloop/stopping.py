@@ -34,6 +34,9 @@ class Stopper:
     def note_save(self) -> None:
         self._next_save = clock() + self._save_interval
 
+    def request_save(self) -> None:
+        self._next_save = clock()
+
     def is_signalled(self) -> bool:
         """For a single process, between steps."""
         if self._received:

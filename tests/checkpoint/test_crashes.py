@@ -35,13 +35,12 @@ def setting_aside():
 
 
 def intercept(monkeypatch, before):
+    def call(name, original, *args, **kwargs):
+        before(name, args)
+        return original(*args, **kwargs)
+
     for name in OPERATIONS:
-
-        def call(*args, name=name, original=getattr(os, name), **kwargs):
-            before(name, args)
-            return original(*args, **kwargs)
-
-        monkeypatch.setattr(os, name, call)
+        monkeypatch.setattr(os, name, partial(call, name, getattr(os, name)))
 
 
 class Disk:

@@ -13,6 +13,7 @@ import torch
 from tests.support import build, build_full, checkpoints, rows, tree
 from trainloop import ResumeError, SaveError, Trainer
 from trainloop.checkpoint import files, manifest
+from trainloop.checkpoint.tensor_file import Snapshot
 
 
 class BestAtThree(Trainer):
@@ -117,6 +118,33 @@ class Editing(Trainer):
         return super().compute_loss(batch)
 
 
+def slow_down_the_background_copy(monkeypatch):
+    def slowly(snapshot, tensors, fill=Snapshot.fill):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.05)
+        fill(snapshot, tensors)
+
+    monkeypatch.setattr(Snapshot, "fill", slowly)
+
+
+def test_a_save_that_training_overtakes_is_dropped_and_made_up_for(monkeypatch, capsys):
+    class Sneaking(Trainer):
+        transient = ("held",)
+
+        def compute_loss(self, batch):
+            if self.state.step in (5, 6):
+                self.held.mul_(0.5)
+            return super().compute_loss(batch)
+
+        def on_epoch_end(self):
+            self.held = self.optimizer.state[self.model[0].weight]["exp_avg"]
+
+    slow_down_the_background_copy(monkeypatch)
+    build(Sneaking, epochs=2).fit()
+    assert "overtook" in capsys.readouterr().out
+    assert "epoch_0" not in checkpoints() and len(checkpoints()) == 2
+
+
 @pytest.mark.parametrize("kind", [Trainer, Editing])
 def test_a_slow_background_save_equals_a_blocking_one(monkeypatch, kind):
     make = partial(build, kind, save_every_steps=3)
@@ -131,6 +159,7 @@ def test_a_slow_background_save_equals_a_blocking_one(monkeypatch, kind):
         write(path, chunks)
 
     monkeypatch.setattr(files, "write", slowly)
+    slow_down_the_background_copy(monkeypatch)
     make().fit()
     assert threading.main_thread() not in threads
     for path in Path("blocking").glob("*_*/*.safetensors"):

@@ -86,7 +86,8 @@ def test_everything_on_self_comes_back():
     (reference := build(Hoarding, checkpoint_dir=None)).fit()
     build(Hoarding, stop_at_step=7).fit()
     (resumed := build(Hoarding)).fit()
-    for name in "_count text history recent counts groups totals pairs phase reset".split():
+    names = "_count text history recent counts groups totals pairs phase reset"
+    for name in names.split():
         assert getattr(resumed, name) == getattr(reference, name)
         assert type(getattr(resumed, name)) is type(getattr(reference, name))
     assert resumed.tensor.equal(reference.tensor) and (resumed.array == reference.array).all()
@@ -216,12 +217,21 @@ def test_frozen_weights_can_be_left_out_and_are_checked():
         make(model=partial(half_frozen, 1e-3)).fit()
 
 
-def test_a_frozen_weight_that_is_edited_in_place_is_saved():
+@pytest.mark.parametrize(
+    "edit",
+    [lambda w: w[3, 1].add_(1), lambda w: w.data.mul_(0.5), lambda w: w.data[0, 1].add_(1)],
+    ids=["one element", "through .data", "one element through .data"],
+)
+def test_a_frozen_weight_that_is_edited_in_place_is_saved(edit):
     class Editing(Trainer):
         def on_epoch_end(self):
-            self.model[0].weight.data[3, 1] += 1
+            edit(self.model[0].weight)
 
-    make = partial(build, Editing, model=half_frozen, save_frozen=False)
+    def model():
+        return nn.Sequential(nn.Linear(4, 300).requires_grad_(False), nn.Linear(300, 3))
+
+    make = partial(build, Editing, model=model, save_frozen=False)
     assert_exact(make)
     make().fit()
-    assert "0.weight" in load_file("ckpt/latest/model.safetensors")
+    assert len(checkpoints()) >= 3
+    assert all("0.weight" in load_file(f"ckpt/{name}/model.safetensors") for name in checkpoints())

@@ -88,16 +88,22 @@ def test_a_value_that_is_no_number_is_named():
 def test_no_value_is_read_between_log_steps(monkeypatch):
     reads = set()
     optimizer = partial(torch.optim.SGD, lr=0.1)
-    trainer = build(Illustrated, optimizer=optimizer, log_every_steps=5, clip_grad_norm=1.0)
+    trainer = build(
+        Illustrated,
+        optimizer=optimizer,
+        log_every_steps=5,
+        clip_grad_norm=1.0,
+        save_in_background=False,
+    )
     for name in ("item", "tolist", "__float__", "__bool__"):
+        method = getattr(torch.Tensor, name)
 
-        def reading(tensor, original=getattr(torch.Tensor, name)):
+        def reading(tensor, original=method):
             if sys._getframe(1).f_globals["__name__"].startswith("trainloop"):
                 reads.add(trainer.state.step)
             return original(tensor)
 
         monkeypatch.setattr(torch.Tensor, name, reading)
-    trainer.config = type(trainer.config)(**vars(trainer.config) | {"save_in_background": False})
     trainer.fit()
     assert reads == {5, 10, 15}
 

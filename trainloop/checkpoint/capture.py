@@ -10,9 +10,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainloop.checkpoint import optimizers, weights
-from trainloop.checkpoint.contents import Contents
+from trainloop.checkpoint.contents import Contents, join
+from trainloop.checkpoint.deferring import FrozenWeights
 from trainloop.checkpoint.encoding import PLAIN_MAPPINGS, Known, Unsaveable
-from trainloop.checkpoint.origin import Kind, Origin, items_of, join
+from trainloop.checkpoint.origin import Kind, Origin, items_of
 from trainloop.checkpoint.settings import is_scalar
 from trainloop.hashing import content_hash
 
@@ -26,12 +27,18 @@ class Capture:
     """One walk over the Trainer. Its result aliases the live tensors, unless `copies`.
 
     Without `strict`, what cannot be saved is passed over, for a state that is never written.
+    With `frozen`, frozen weights that are as they started are left out.
     """
 
     def __init__(
-        self, origin: Origin, *, strict: bool = True, copies: bool = False, save_frozen: bool = True
+        self,
+        origin: Origin,
+        *,
+        strict: bool = True,
+        copies: bool = False,
+        frozen: FrozenWeights | None = None,
     ) -> None:
-        self._origin, self._copies, self._save_frozen = origin, copies, save_frozen
+        self._origin, self._copies, self._frozen = origin, copies, frozen
         # What has been described already, and under which name. Holding it keeps its id unique.
         self._done: dict[int, tuple[str, Any]] = {}
         self._claimed: set[str] = set()
@@ -60,9 +67,9 @@ class Capture:
         return found
 
     def _weight(self, value: Any) -> Any:
-        if not self._save_frozen and isinstance(value, nn.Parameter) and not value.requires_grad:
+        if self._frozen and isinstance(value, nn.Parameter) and not value.requires_grad:
             start = self._origin.hashes.get(self._origin.name_of(value) or "")
-            if start == content_hash(value.detach()):
+            if start and self._frozen.is_unchanged(value, start):
                 return Known(weights.FROZEN, start)
         return self._data(value)
 
@@ -73,16 +80,21 @@ class Capture:
 
     def _attributes(self, owner: Any, path: str, strict: bool) -> dict[str, Any]:
         attributes = self._origin.attributes(owner)
-        found = {k: Known(DELETED) for k in self._origin.keys.get(path, ()) if k not in attributes}
+        gone = [key for key in self._origin.keys.get(path, ()) if key not in attributes]
+        found = {k: Known(DELETED) for k in gone if strict or join(path, k) in self._origin.plain}
         for key, value in attributes.items():
             own_path = join(path, key)
             if self._is_as_it_started(value, own_path):
                 continue
             try:
-                found[key] = self._value(value, own_path, strict)
+                content = self._value(value, own_path, strict)
             except Unsaveable:
                 if strict:
                     raise
+            else:
+                is_bare = isinstance(content, Known) and content.content is None
+                if not (is_bare and content.name in (own_path, LEFT_ALONE)):
+                    found[key] = content
         # Sorted, since a resumed run may have set its attributes in another order.
         return dict(sorted(found.items()))
 
@@ -133,7 +145,7 @@ class Capture:
             self._optimizers[path] = value
             return None
         if kind is Kind.STATEFUL:
-            return [self._value(value.state_dict(), path, strict, is_copy=True)]
+            return {"": self._value(value.state_dict(), path, strict, is_copy=True)}
         if kind is Kind.RECORD:
             if name:
                 return self._attributes(value, path, strict)

@@ -15,6 +15,14 @@ from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
 from trainloop.errors import DamagedCheckpoint, TrainloopError
 
 OPTIMIZER_FILE = "optimizer.safetensors"
+# These go by their own names, as in a recipe. Other attributes are under "trainer.".
+SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
+
+
+def join(path: str, key: object) -> str:
+    if path == "trainer" and key in SECTIONS:
+        return str(key)
+    return f"{path}.{key}" if key != "" else path
 
 
 @dataclass
@@ -86,7 +94,7 @@ def flatten(contents: Contents) -> dict[str, Any]:
             visit(value.name if value.content is None else value.content, path)
         elif isinstance(value, dict) and value:
             for key, item in value.items():
-                visit(item, f"{path}.{key}".strip("."))
+                visit(item, join(path, key).lstrip("."))
         elif isinstance(value, list | tuple) and any(
             isinstance(item, Known | dict | Tensor) for item in value
         ):

@@ -89,7 +89,10 @@ class Encoder:
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
         prefix = f"{path}." if path else ""
-        return [[self.encode(k, path), self.encode(v, f"{prefix}{k}")] for k, v in mapping.items()]
+        return [
+            [self.encode(k, path), self.encode(v, f"{prefix}{k}".rstrip("."))]
+            for k, v in mapping.items()
+        ]
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
         if tensor.is_sparse:

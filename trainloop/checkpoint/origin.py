@@ -23,11 +23,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from trainloop import rng
 from trainloop.checkpoint import optimizers, settings, weights
+from trainloop.checkpoint.contents import SECTIONS, join
 from trainloop.checkpoint.encoding import Unsaveable
 from trainloop.hashing import content_hash
 
-# These go by their own names, as in a recipe. Other attributes are under "trainer.".
-_SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
 _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
 
 
@@ -44,12 +43,6 @@ class Kind(Enum):
     RECORD = auto()
     # It cannot be saved, which is fine for as long as it does not change.
     OPAQUE = auto()
-
-
-def join(path: str, key: object) -> str:
-    if path == "trainer" and key in _SECTIONS:
-        return str(key)
-    return f"{path}.{key}" if key != "" else path
 
 
 def items_of(container: Any) -> Any:
@@ -121,7 +114,7 @@ class Origin:
             return {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
         left_out = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
         if owner is self.trainer:
-            found = {key: vars(owner)[key] for key in _SECTIONS} | vars(owner)
+            found = {key: vars(owner)[key] for key in SECTIONS} | vars(owner)
             return {key: value for key, value in found.items() if key not in self._left_out}
         return {key: value for key, value in vars(owner).items() if key not in left_out}
 

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainloop import rng
 from trainloop.checkpoint import optimizers, weights
 from trainloop.checkpoint.capture import DELETED, LEFT_ALONE, ON_DEVICE
-from trainloop.checkpoint.contents import Contents
+from trainloop.checkpoint.contents import Contents, join
 from trainloop.checkpoint.encoding import Known
-from trainloop.checkpoint.origin import Kind, Origin, items_of, join
+from trainloop.checkpoint.origin import Kind, Origin, items_of
 from trainloop.checkpoint.settings import is_plain, is_scalar
 from trainloop.errors import ResumeError
 from trainloop.hashing import content_hash
@@ -93,7 +93,7 @@ class Restore:
                 )
             elif isinstance(saved[key], Known) and saved[key].name == DELETED:
                 vars(owner).pop(key, None)
-            elif not (isinstance(saved[key], Known) and saved[key].name == LEFT_ALONE):
+            else:
                 try:
                     _set(owner, key, self._value(saved[key], own_path))
                 except _Missing:
@@ -109,6 +109,8 @@ class Restore:
             if original is not None and content_hash(original) != content_hash(start):
                 _refill(original, copy.deepcopy(start))
             _set(owner, key, start if original is None else original)
+        elif key in live and callable(original := self._origin.get(path)):
+            _set(owner, key, original)
         elif not is_original and (is_plain(live[key]) or isinstance(live[key], Tensor)):
             vars(owner).pop(key)
 
@@ -165,7 +167,7 @@ class Restore:
         if kind is Kind.MODULE:
             self._module(target, content, name)
         elif kind is Kind.STATEFUL:
-            self._stateful(target, content[0], name)
+            self._stateful(target, content[""], name)
         elif kind is Kind.RECORD:
             self._attributes(target, content, name)
         elif kind is Kind.CONTAINER:

@@ -21,10 +21,7 @@ from trainloop.hashing import SCALAR_TYPES, closure_of, content_hash
 _PLAIN_SCALARS = (*SCALAR_TYPES, range, torch.dtype, torch.device)
 _PLAIN_CONTAINERS = (list, tuple, set, frozenset, torch.Size)
 _PATH_KEY = re.compile(r"(^|[._])(path|dir|directory|folder|root|file|filename)s?$")
-_LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+_OWN_AND_STANDARD = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + "/"
 _ROWS_SHOWN = 30
 _ABSENT = "(absent)"
 
@@ -110,7 +107,8 @@ def is_users(definition: Any) -> bool:
 
 def is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name not in sys.builtin_module_names and not file.startswith(_LIBRARY_FOLDERS)
+    is_installed = file.startswith(_OWN_AND_STANDARD) or "-packages/" in file
+    return not is_installed and name not in sys.builtin_module_names
 
 
 def _code_parts(code: Any) -> Any:

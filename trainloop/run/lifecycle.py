@@ -51,6 +51,10 @@ class Run:
         log_dir = (self.trainer.config.folder or Path()) / "tensorboard"
         return Board(self.log_files, str(log_dir), lambda: self.state.step)
 
+    @property
+    def has_custom_step(self) -> bool:
+        return self.trainer.train_step.__module__ != "trainloop.trainer"
+
     def build_scheduler(self, scheduler: Any) -> Any:
         config = self.trainer.config
         if callable(scheduler) and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
@@ -147,9 +151,10 @@ class Run:
         if self._data_settings is None:
             self._data_settings = resuming.data_settings(self.data, first_start=start is None)
         planning.check_data(config, self.data, size)
-        is_custom = type(trainer).train_step.__module__ != "trainloop.trainer"
         modules = self._holdings.modules.values()
-        planning.check_dealing(self.data, size, modules, is_custom, is_first_start=not earlier)
+        planning.check_dealing(
+            self.data, size, modules, self.has_custom_step, is_first_start=not earlier
+        )
         self.total_steps = planning.total_steps(config, self.data, size)
         length, factory = planning.schedule_length(config, self.data, size), self._scheduler_factory
         if factory and self.origin is None and factory.is_stale(trainer.scheduler, length):

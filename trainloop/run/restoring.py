@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainloop import distributed
 from trainloop.checkpoint import contents, settings
-from trainloop.checkpoint.contents import Contents
+from trainloop.checkpoint.contents import Contents, join
 from trainloop.checkpoint.folder import Checkpoint
-from trainloop.checkpoint.origin import Origin, join
+from trainloop.checkpoint.origin import Origin
 from trainloop.checkpoint.restore import Restore
 from trainloop.data.source import Position
 from trainloop.errors import Interrupted, ResumeError

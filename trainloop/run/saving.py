@@ -1,5 +1,6 @@
 """When a run is saved, under which names, and what goes into the checkpoint."""
 
+import copy
 import time
 import uuid
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainloop import distributed
 from trainloop.checkpoint import contents, files, logs, saver
 from trainloop.checkpoint.capture import Capture
+from trainloop.checkpoint.deferring import FrozenWeights
 from trainloop.checkpoint.folder import Checkpoint
 from trainloop.checkpoint.manifest import MODEL_FILE
 from trainloop.checkpoint.origin import Origin
@@ -75,20 +77,24 @@ class Checkpointer:
         self._saver = None
         if self._folder and distributed.is_main():
             self._saver = saver.Saver(self._folder, self._config)
+        self._frozen = None if self._config.save_frozen else FrozenWeights()
+        self._may_defer = self._config.save_in_background
         self._saved_at = self._progress() if start else None
         self._newest = start and saver.Saved(start.path, start.manifest["digest"], None)
 
     def _progress(self) -> tuple[int, bool]:
         return self._state.step, self._state.evaluation_cut
 
-    def _encode(self) -> tuple[bytes, saver.Tables]:
+    def _encode(self, may_defer: bool = False) -> tuple[bytes, saver.Tables]:
         """On the main process, the state of all."""
         state, is_alone = self._state, distributed.size() == 1
+        if self._frozen:
+            self._frozen.in_a_hurry = may_defer
         found = Capture(
             self._origin,
             strict=self._folder is not None,
             copies=not is_alone,
-            save_frozen=self._config.save_frozen,
+            frozen=self._frozen,
         )
         found.own["data"] = self._run.data.state_dict()
         whole = found.contents() if distributed.is_main() else contents.Contents()
@@ -118,16 +124,33 @@ class Checkpointer:
             state.best.setdefault("checkpoint", names[0] if step == state.step else f"step_{step}")
         run.meter.settle()
         self.collect(wait=True)
-        text, tables = self._encode()
+        # A checkpoint that is dropped can be made up for only by a run that goes on.
+        is_best = state.best is not None and state.best["step"] == state.step
+        may_defer = self._may_defer and not (run.should_stop() or is_best)
+        text, tables = self._encode(may_defer)
         if self._saver:
             marks = (
                 run.evaluator.log_marks if state.evaluation_cut else logs.marks(self._folder.path)
             )
-            record = {"names": names, "state": state.to_json(), **self._description}
-            record["logs"] = {"marks": marks, "means": run.meter.means}
-            self._saver.start(record, text, tables, self._trained(), is_safety)
+            changing = {
+                "state": state.to_json(),
+                "logs": {"marks": marks, "means": run.meter.means},
+            }
+            record = {"names": names, **copy.deepcopy(changing), **self._description}
+            overlapped = run.trainer.optimizer if may_defer and self._can_overlap() else None
+            self._saver.start(
+                saver.Job(
+                    record, text, tables, is_safety, self._trained(), overlapped, self._frozen
+                )
+            )
         self._saved_at = self._progress()
         run.stopper.note_save()
+
+    def _can_overlap(self) -> bool:
+        """Whether only trainloop and torch will touch the optimizer's state in the next step."""
+        trainer = self._run.trainer
+        is_torchs = type(trainer.optimizer).__module__.startswith("torch.optim.")
+        return is_torchs and trainer.device.type == "cpu" and not self._run.has_custom_step
 
     def _trained(self) -> list[str]:
         parameters = self._run.trainer.model.named_parameters()
@@ -135,10 +158,16 @@ class Checkpointer:
 
     def collect(self, wait: bool) -> None:
         """Raises the error of a background save."""
-        if self._saver and (saved := self._saver.collect(wait)):
-            self._newest = saved
-            if saved.twin:
-                say(f"{saved.path} reproduced the earlier run bit for bit, so one copy is kept.")
+        try:
+            saved = self._saver.collect(wait) if self._saver else None
+        except saver.Overtaken:
+            say("Training overtook a save, which is dropped. The run is saved again without haste.")
+            self._may_defer = False
+            self._run.stopper.request_save()
+            return
+        self._newest = saved or self._newest
+        if saved and saved.twin:
+            say(f"{saved.path} reproduced the earlier run bit for bit, so one copy is kept.")
 
     def finish(self) -> tuple[Path | None, str]:
         """Where the present state is durably saved, if anywhere, and its digest."""

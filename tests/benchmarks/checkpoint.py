@@ -1,0 +1,203 @@
+"""Saving and restoring BERT-base with AdamW (1.3 GB), with one training thread and one core spare.
+
+python tests/benchmarks/checkpoint.py [save] [restore] [frozen] [memory]
+"""
+
+import multiprocessing
+import os
+import resource
+import shutil
+import sys
+import time
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from harness import report, scratch, timed
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from transformers import BertConfig, BertForSequenceClassification
+
+from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
+
+ROUNDS = 7
+
+
+def bert():
+    seed_everything(0)
+    return BertForSequenceClassification(BertConfig(vocab_size=28996))
+
+
+def make(kind=Trainer, model=None, **config):
+    torch.set_num_threads(1)
+    model = model or bert()
+    samples = [{"input_ids": torch.arange(48), "labels": 0}] * 4000
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], 1e-6, fused=True
+    )
+    options = {"epochs": 1, "device": "cpu", "save_every_minutes": None, "log_every_steps": 1}
+    return kind(model, optimizer, SeededLoader(samples, 2), TrainConfig(**options | config))
+
+
+def dcp_state(trainer):
+    return dict(
+        zip(("model", "optimizer"), get_state_dict(trainer.model, trainer.optimizer), strict=True)
+    )
+
+
+def accelerator_for(trainer):
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(trainer.model, trainer.optimizer)
+    return accelerator
+
+
+class Rotating(Trainer):
+    """One training loop, in which the contenders take turns to save.
+
+    The pause lasts until the next forward pass. The time lost is what the steps of a turn take
+    beyond the control's, and a turn is long enough for every save to be written.
+    """
+
+    transient = ("savers", "turn", "pending", "started", "pauses", "turns")
+    steps_per_turn = 5
+
+    def compute_loss(self, batch):
+        if self.state.step % self.steps_per_turn == 1:
+            self.pauses[self.turn].append(time.perf_counter() - self.started)
+        return super().compute_loss(batch)
+
+    def on_log(self, values):
+        number, rest = divmod(self.state.step - 1, self.steps_per_turn)
+        if rest or "lr" not in values:
+            return
+        if number:
+            if self.pending is not None:
+                self.pending.result()
+            self._run.checkpointer.collect(wait=True)
+            self.turns[self.turn].append(time.perf_counter() - self.started)
+        shutil.rmtree("peer", ignore_errors=True)
+        os.sync()
+        self.turn = list(self.savers)[number % len(self.savers)]
+        self.started = time.perf_counter()
+        self.pending = self.savers[self.turn]()
+
+
+def rotate(trainer, **peers):
+    control = {"control (no save)": lambda: None, "control (again)": lambda: None}
+    trainer.savers = {**control, "trainloop": lambda: trainer._run.stopper.request_save(), **peers}
+    trainer.pauses, trainer.turns = defaultdict(list), defaultdict(list)
+    steps = (ROUNDS + 1) * len(trainer.savers) * trainer.steps_per_turn + 1
+    trainer.config = TrainConfig(**vars(trainer.config) | {"stop_at_step": steps})
+    with scratch():
+        trainer.fit()
+        size = sum(path.stat().st_size for path in Path("ckpt/latest").iterdir())
+    # The first round allocates everyone's buffers.
+    turns = {name: times[1:] for name, times in trainer.turns.items()}
+    lost = {
+        n: [a - b for a, b in zip(t, turns["control (no save)"], strict=True)]
+        for n, t in turns.items()
+    }
+    del lost["control (no save)"]
+    first = {name: f"{times[0]:.2f} s" for name, times in trainer.pauses.items()}
+    return {name: times[1:] for name, times in trainer.pauses.items()}, lost, size, first
+
+
+def save():
+    trainer = make(Rotating)
+    accelerator = accelerator_for(trainer)
+    stager = DefaultStager(StagingOptions(False, False, False, False))
+
+    def with_dcp():
+        started = dcp.async_save(dcp_state(trainer), checkpoint_id="peer", async_stager=stager)
+        return getattr(started, "upload_completion", started)
+
+    pauses, lost, size, first = rotate(
+        trainer, dcp=with_dcp, accelerate=lambda: accelerator.save_state("peer") and None
+    )
+    pause = report(f"Pause for a checkpoint of {size / 1e9:.2f} GB", pauses)
+    print(
+        "  against dcp {:.2f}x, accelerate {:.2f}x".format(
+            *(pause["trainloop"] / pause[n] for n in ("dcp", "accelerate"))
+        )
+    )
+    print(f"  the first pause of a run: {first}")
+    total = report("Training time lost", lost)
+    print(f"  against dcp {total['trainloop'] / total['dcp']:.2f}x")
+
+
+def frozen():
+    from peft import LoraConfig, get_peft_model
+
+    for save_frozen in (True, False):
+        model = get_peft_model(bert(), LoraConfig(r=8, target_modules=["query", "value"]))
+        pauses, _, size, _ = rotate(make(Rotating, model, save_frozen=save_frozen))
+        report(
+            f"Pause with LoRA, save_frozen={save_frozen}: {size / 1e6:.1f} MB", pauses, "ms", 1e3
+        )
+
+
+def restore():
+    """Into a model that is built and has not trained, from a warm page cache."""
+
+    def with_dcp(trainer):
+        state = dcp_state(trainer)
+        dcp.load(state, checkpoint_id="dcp")
+        set_state_dict(
+            trainer.model,
+            trainer.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+
+    def step(trainer):
+        for parameter in trainer.model.parameters():
+            parameter.grad = parameter.detach()
+        trainer.optimizer.step()
+
+    loaders = {
+        "trainloop (all of fit)": lambda trainer: trainer.fit,
+        "accelerate": lambda trainer: partial(accelerator_for(trainer).load_state, "accelerate"),
+        "dcp": lambda trainer: partial(with_dcp, trainer),
+        "control (nothing)": lambda trainer: lambda: None,
+    }
+    loads, steps = defaultdict(list), defaultdict(list)
+    with scratch():
+        (trained := make(stop_at_step=1)).fit()
+        accelerator_for(trained).save_state("accelerate")
+        dcp.save(dcp_state(trained), checkpoint_id="dcp")
+        del trained
+        for _ in range(ROUNDS + 1):
+            for name, loader in loaders.items():
+                trainer = make(stop_at_step=1)
+                loads[name].append(timed(loader(trainer)))
+                steps[name].append(loads[name][-1] + timed(step, trainer))
+    for title, results in (("Restore", loads), ("Restore and one optimizer step", steps)):
+        median = report(title, {name: times[1:] for name, times in results.items()})
+        ratios = (median["trainloop (all of fit)"] / median[name] for name in ("accelerate", "dcp"))
+        print("  against accelerate {:.2f}x, dcp {:.2f}x".format(*ratios))
+
+
+def peak(config):
+    make(save_every_steps=2, **config).fit()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def memory():
+    runs = {"control (no folder)": {"checkpoint_dir": None, "stop_at_step": 4}}
+    for mode, background in (("background", True), ("blocking", False)):
+        common = {"checkpoint_dir": mode, "save_in_background": background}
+        runs |= {
+            f"{mode}, fresh": common | {"stop_at_step": 4},
+            f"{mode}, resumed": common | {"stop_at_step": 8},
+        }
+    with scratch(), multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = {name: [pool.apply(peak, [config])] for name, config in runs.items()}
+    report("Peak resident memory", peaks, "GB")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("save", "restore", "frozen", "memory"):
+        globals()[name]()
