@@ -27,6 +27,7 @@ from trainloop.checkpoint import files
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
 from trainloop.distributed import gather, rank, size
+from trainloop.schedules import warmup_linear
 
 
 def assert_exact(make):
@@ -103,10 +104,13 @@ def case_own_state():
     assert len({draws[0] for draws in gather(trainer.draws)}) == size()
 
 
+def own_ids():
+    return range(10) if rank() == 0 else range(10 + rank() - 1, 14, size() - 1)
+
+
 class UnevenShards(data.IterableDataset):
     def __iter__(self):
-        own = range(10) if rank() == 0 else range(10 + rank() - 1, 14, size() - 1)
-        return (sample(index, noise()) for index in own)
+        return (sample(index, noise()) for index in own_ids())
 
 
 def case_each_sample_once():
@@ -115,6 +119,10 @@ def case_each_sample_once():
         "sampler": lambda: data.DataLoader(Augmented(14), 2, sampler=sources.LazySampler()),
         "stream": lambda: data.DataLoader(sources.Stream(), 2),
         "uneven shards": lambda: data.DataLoader(UnevenShards(), 2),
+        "own part": lambda: SeededLoader(data.Subset(Augmented(14), own_ids()), 2),
+        "own indices": lambda: data.DataLoader(
+            Augmented(14), 2, sampler=data.SubsetRandomSampler(own_ids())
+        ),
         "distributed sampler": lambda: data.DataLoader(
             Augmented(12), 2, sampler=data.DistributedSampler(range(12))
         ),
@@ -122,8 +130,11 @@ def case_each_sample_once():
     for name, source in made.items():
         enter(name)
         model = partial(network, batch_norm=False)
-        make = lambda s=source, m=model, **c: build(Recording, model=m, loader=s(), **c)  # noqa: E731
-        reference, _ = assert_exact(make)
+        scheduler = warmup_linear if name.startswith("own") else None
+        make = partial(build, Recording, model=model, scheduler=scheduler)
+        reference, _ = assert_exact(
+            lambda make=make, source=source, **c: make(loader=source(), **c)
+        )
         for epoch in range(3):
             ids = sorted(index for part in gather(reference.ids(epoch)) for index in part)
             assert ids == list(range(12 if name == "distributed sampler" else 14)), name
@@ -148,7 +159,8 @@ def case_an_update_equals_one_large_batch():
 
 
 def case_evaluation():
-    padded = data.DataLoader(Augmented(7), 2, sampler=data.DistributedSampler(range(7)))
+    batches = data.BatchSampler(data.DistributedSampler(range(7)), 2, drop_last=False)
+    padded = data.DataLoader(Augmented(7), batch_sampler=batches)
     loaders = {"seven": loader(6), "two": SeededLoader(Augmented(2), 1), "padded": padded}
     metrics = build(Scoring, eval_loader=loaders).evaluate()
     assert [metrics[f"{name}/count"] for name in loaders] == [7, 2, 7]

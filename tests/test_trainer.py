@@ -133,6 +133,39 @@ def test_bypassing_the_loss_scale_is_an_error(kind, remedy):
         build(kind, precision="fp16").fit()
 
 
+@pytest.mark.parametrize("options", [{"scheduler": warmup_linear}, {"clip_grad_norm": 1.0}])
+def test_bypassing_the_schedule_or_the_clipping_is_an_error(options):
+    with pytest.raises(UsageError, match="optimizer_step"):
+        build(DirectStep, **options).fit()
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        nn.CrossEntropyLoss(ignore_index=0),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 9.0])),
+        partial(F.cross_entropy, ignore_index=1),
+    ],
+)
+def test_the_weight_follows_the_losss_own_options(loss_fn):
+    data = TensorDataset(torch.randn(9, 4), torch.arange(9) % 3)
+    whole, single = (build(loss_fn=loss_fn).evaluate(SeededLoader(data, size)) for size in (9, 1))
+    assert single == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("train_step", torch.ones(()), "train_step must return a Mapping"),
+        ("compute_loss", None, "compute_loss must return a Tensor"),
+        ("eval_step", {"correct": torch.ones(3)}, "'correct' is not a number"),
+    ],
+)
+def test_a_method_that_returns_the_wrong_thing_is_named(method, result, message):
+    with pytest.raises(UsageError, match=message):
+        build_full(type("Wrong", (Trainer,), {method: lambda self, batch: result})).fit()
+
+
 def test_no_gradient_outlives_its_step():
     class Leaky(Trainer):
         def __init__(self, *args, **kwargs):
@@ -328,9 +361,11 @@ class Poisoned(Trainer):
         super().optimizer_step()
         if self.state.step == 6 and self.poison == "weight":
             self.model[4].bias.data[0] = math.inf
+        if self.state.step == 6 and self.poison == "statistic":
+            self.model[1].running_var[0] = math.inf
 
 
-@pytest.mark.parametrize("poison", ["loss", "gradient", "weight"])
+@pytest.mark.parametrize("poison", ["loss", "gradient", "weight", "statistic"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_divergence_names_the_step_and_spares_the_checkpoints(poison, precision):
     options = {
@@ -339,7 +374,9 @@ def test_divergence_names_the_step_and_spares_the_checkpoints(poison, precision)
         "log_every_steps": 100,
         "precision": precision,
     }
-    with pytest.raises(Diverged, match="step [78]" if poison == "weight" else f"{poison}.*step 7"):
+    with pytest.raises(
+        Diverged, match=f"{poison}.*step 7" if poison in ("loss", "gradient") else "step [78]"
+    ):
         build(Poisoned, arguments={"poison": poison}, **options).fit()
     assert checkpoints() == {"step_6"}
 

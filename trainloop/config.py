@@ -3,7 +3,8 @@
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from trainloop.errors import UsageError
 
@@ -94,7 +95,7 @@ def conform(key: str, value: Any, annotation: Any) -> Any:
         if value in allowed:
             return value
         raise UsageError(f"{key} must be one of {', '.join(map(str, allowed))}, not {value!r}")
-    is_generic = get_origin(annotation) not in (None, get_origin(int | None))
+    is_generic = get_origin(annotation) not in (None, Union, UnionType)
     if is_generic or not all(kind in _TYPE_NAMES for kind in allowed):
         return value
     if hasattr(value, "item"):  # a NumPy scalar, as sweeps produce them

@@ -5,6 +5,7 @@ Small agreements go through a gloo group on the host, so they never wait for a d
 
 import atexit
 import gc
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from trainloop.errors import Interrupted, ProcessFailed, TrainloopError
 
 T = TypeVar("T")
-_FAILURE_KEY = "trainloop/failure"
+_sessions = itertools.count()
 _host_group: Any = None
 
 
@@ -75,6 +76,11 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def differs(value: Any) -> bool:
+    """Whether any process has another value."""
+    return any(other != value for other in gather(value))
+
+
 def on_main(function: Callable[[], T]) -> T:
     """Run `function` on the main process, and give all processes its result or refusal."""
     if size() == 1:
@@ -96,21 +102,15 @@ def sharing_failure() -> Iterator[None]:
     if size() == 1:
         yield
         return
-    store = dist.distributed_c10d._get_default_store()
+    store, key = dist.distributed_c10d._get_default_store(), f"trainloop/failure/{next(_sessions)}"
     try:
         yield
     except Interrupted:
         raise
     except BaseException as error:
-        own = f"process {rank()} failed: {type(error).__name__}: {error}"
-        first = own
-        if "gloo" in str(error).lower():
-            with suppress(dist.DistError):  # the store may have gone with the failed process
-                if store.check([_FAILURE_KEY]):
-                    first = store.get(_FAILURE_KEY).decode()
-        else:
-            with suppress(dist.DistError):
-                store.set(_FAILURE_KEY, own)
-        if first != own:
+        first = own = f"process {rank()} failed: {type(error).__name__}: {error}"
+        with suppress(dist.DistError):  # the store may have gone with the failed process
+            first = store.compare_set(key, "", own).decode()
+        if first != own and isinstance(error, RuntimeError):
             raise ProcessFailed(first) from None
         raise

@@ -1,5 +1,6 @@
 """The errors that trainloop raises, each with its exit status on the command line."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -32,9 +33,11 @@ class SaveError(TrainloopError):
 
     @classmethod
     def of(cls, path: Path, cause: OSError) -> "SaveError":
+        is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if is_full else "Correct that or train.checkpoint_dir"
         return cls(
-            f"cannot write to {path}: {cause.strerror or cause}. Earlier checkpoints are intact. "
-            "Free some space or correct train.checkpoint_dir, then run the same command again."
+            f"cannot write to {cause.filename2 or cause.filename or path}: {cause.strerror}. "
+            f"Earlier checkpoints are intact. {remedy}, then run the same command again."
         )
 
 

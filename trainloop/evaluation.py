@@ -37,8 +37,6 @@ def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def keep(number: int, weight: float, values: Mapping[str, Any]) -> BatchOutput:
-    if not isinstance(values, Mapping):
-        raise UsageError(f"eval_step must return a dict, not {type(values).__name__}")
     return BatchOutput(number, weight, map_tensors(dict(values), _own_copy))
 
 
@@ -62,6 +60,10 @@ def combine(own: list[BatchOutput]) -> dict[str, Any]:
 
 def _join(weighted: list[tuple[float, Any]]) -> Any:
     values = [value for _, value in weighted]
+    if isinstance(values[0], Mapping):
+        return {key: _join([(w, value[key]) for w, value in weighted]) for key in values[0]}
+    if isinstance(values[0], str):
+        return values
     if all(map(is_scalar, values)):
         total = sum(weight for weight, _ in weighted)
         return sum(w * float(v) for w, v in weighted if w) / total if total else float("nan")
@@ -79,5 +81,5 @@ def is_scalar(value: Any) -> bool:
 def as_numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
     for name, value in metrics.items():
         if not is_scalar(value):
-            raise UsageError(f"eval_metrics must return numbers, but {name!r} is not one")
+            raise UsageError(f"the metric {name!r} is not a number: reduce it in eval_metrics")
     return {f"{prefix}{name}": float(value) for name, value in metrics.items()}

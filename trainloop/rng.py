@@ -111,6 +111,9 @@ class PrivateGlobals:
         self._state = _SPARE_STATE[0], np.random.MT19937(0), _SPARE_STATE[2]
         self.run(stream.use, counter)
 
+    def adopt_current(self) -> None:
+        self._state = _swap_globals(self._state)
+
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         outer = _swap_globals(self._state)
         try:

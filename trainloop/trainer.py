@@ -75,7 +75,7 @@ class Trainer:
     ) -> RunState:
         """Start the run, or continue what is in `checkpoint_dir` or at `resume_from`."""
         with self._run.open(resume_from, restart, allow_change) as run:
-            if self.state.evaluation_cut:
+            if self.state.evaluation_cut or self.state.finished:  # it may owe an evaluation
                 self._after_step()
             while not run.should_stop():
                 self._step(run.next_window())
@@ -104,7 +104,7 @@ class Trainer:
 
     def loss_weight(self, batch: Any) -> float:
         """How much the batch counts in its update. It sees the batch before the device does."""
-        return default_weight(self.model, batch)
+        return default_weight(self.model, self.loss_fn, batch)
 
     def train_step(self, batches: list[Any]) -> Mapping[str, Any]:
         """One whole update from this process's batches. Returns values to log."""
@@ -135,6 +135,8 @@ class Trainer:
 
     def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
         """Turn what `eval_step` returned, over all batches and processes, into numbers."""
+        if type(self).eval_metrics is Trainer.eval_metrics:
+            return outputs  # or per-sample values would vanish without a word
         return {name: value for name, value in outputs.items() if evaluation.is_scalar(value)}
 
     def on_epoch_end(self) -> None:
@@ -183,7 +185,8 @@ class Trainer:
         batches = [to_device(batch, self.device) for batch in window.batches]
         self._update = update = Update(batches, window.numbers, weights, self.scaler)
         try:
-            self.log(**self.train_step(list(batches)) or {})
+            values = self.train_step(list(batches))
+            self.log(**_returned("train_step", {} if values is None else values, Mapping))
         finally:
             self._update = None
         if self.scaler:
@@ -203,7 +206,7 @@ class Trainer:
             if weight:  # or the mean over no targets is NaN
                 update.seed_for(batch, self.state.rng)
                 with self.autocast():
-                    loss = self.compute_loss(batch)
+                    loss = _returned("compute_loss", self.compute_loss(batch), Tensor)
                 self.backward(loss, batch)
                 part = loss.detach()
                 if weight != update.own_weight:
@@ -249,7 +252,9 @@ class Trainer:
                     weight = float(self.loss_weight(batch))
                     with self.autocast():
                         values = self.eval_step(to_device(batch, self.device))
-                    outputs.append(evaluation.keep(number, weight, values))
+                    outputs.append(
+                        evaluation.keep(number, weight, _returned("eval_step", values, Mapping))
+                    )
                 if not window.is_last and self._run.evaluator.should_abandon():
                     return None
         return evaluation.combine(outputs)
@@ -322,3 +327,9 @@ class Trainer:
         if self._update is None:
             raise UsageError("backward and optimizer_step work only inside train_step")
         return self._update
+
+
+def _returned(method: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise UsageError(f"{method} must return a {kind.__name__}, not {type(value).__name__}")
+    return value

@@ -169,8 +169,8 @@ def forbid_direct_steps(
     def check(*_: object) -> None:
         if (update := current()) and not update.is_stepping:
             raise UsageError(
-                "call self.optimizer_step(optimizer), not optimizer.step(): the gradients are "
-                "still scaled for fp16, or not yet summed over the processes"
+                "call self.optimizer_step(optimizer), not optimizer.step(): it also unscales, sums "
+                "over the processes, clips and steps the scheduler"
             )
 
     with ExitStack() as stack:

@@ -177,7 +177,7 @@ def test_files_larger_than_a_chunk(monkeypatch):
 def test_an_unwritable_folder_is_found_before_the_first_step():
     Path("file").touch()
     trainer = build(checkpoint_dir="file/ckpt")
-    with pytest.raises(SaveError, match="cannot write to file/ckpt"):
+    with pytest.raises(SaveError, match="cannot write to file"):
         trainer.fit()
     assert trainer.state.step == 0
 
@@ -205,3 +205,30 @@ def test_a_resume_keeps_nothing_of_the_checkpoint_mapped():
         pytest.skip("needs Linux")
     build(Looking, stop_at_step=2).fit()
     assert build(Looking).fit().finished
+
+
+def test_a_copy_that_followed_the_links_goes_on():
+    reference = build(checkpoint_dir="reference").fit().digest
+    build(checkpoint_dir="original", stop_at_step=5).fit()
+    shutil.copytree("original", "ckpt")
+    shutil.copytree("original/epoch_0", "ckpt/epoch_9")
+    assert build().fit().digest == reference
+    assert os.readlink("ckpt/latest") == "epoch_2"
+
+
+def test_undoing_a_step_back_keeps_the_best():
+    make = partial(build_full, BestAtThree, monitor="loss")
+    make().fit()
+    make(stop_at_step=4).fit("ckpt/epoch_0")
+    make().fit("ckpt/aside/1/epoch_2")
+    assert os.readlink("ckpt/best") == "epoch_0"
+
+
+def test_a_hook_may_write_into_the_epochs_folder():
+    class Drawing(Trainer):
+        def on_epoch_end(self):
+            Path(f"ckpt/epoch_{self.state.epoch}").mkdir()
+            Path(f"ckpt/epoch_{self.state.epoch}/sample.txt").touch()
+
+    build(Drawing, keep_last=1).fit()
+    assert manifest.verify(Path("ckpt/epoch_0")) and Path("ckpt/epoch_0/sample.txt").exists()

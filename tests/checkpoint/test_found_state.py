@@ -6,8 +6,10 @@ import enum
 import itertools
 import random
 import threading
+import time
 from collections import Counter, defaultdict, deque, namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,6 +165,7 @@ def bump(self):
     ("start", "change"),
     [
         (Meter, bump),
+        (Augmented, lambda self: setattr(self.thing, "size", 99)),
         (lambda: None, lambda self: setattr(self, "thing", Meter())),
         (lambda: None, lambda self: setattr(self, "thing", nn.Linear(1, 1))),
         (list, lambda self: self.thing.append(threading.Lock())),
@@ -235,3 +238,98 @@ def test_a_frozen_weight_that_is_edited_in_place_is_saved(edit):
     make().fit()
     assert len(checkpoints()) >= 3
     assert all("0.weight" in load_file(f"ckpt/{name}/model.safetensors") for name in checkpoints())
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As SAM and Lookahead are written: the state is in an inner optimizer and in attributes."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner, self.calls = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9), 0
+        self.param_groups = self.inner.param_groups
+        self.first_group = self.param_groups[0]
+
+    def step(self):
+        self.calls += 1
+        self.first_group["lr"] = 0.1 / self.calls
+        self.inner.step()
+
+
+def test_an_optimizer_with_state_of_its_own():
+    assert_exact(lambda: build(optimizer=Wrapping))
+
+
+class Recurrent(nn.Linear):
+    hidden = None
+
+    def forward(self, x):
+        carried = 0 if self.hidden is None else self.hidden.detach()
+        output = super().forward(x) + carried
+        self.hidden = output.mean()
+        return output
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "wrap", [lambda layer: layer, nn.utils.weight_norm, nn.utils.spectral_norm]
+)
+def test_a_tensor_that_a_layer_keeps_with_its_graph(wrap):
+    assert_exact(lambda: build(model=lambda: wrap(Recurrent(4, 3))))
+
+
+class Ring(list):
+    def __init__(self):
+        self.position = 0
+
+
+def test_a_containers_attributes_and_new_named_tuples():
+    class Replaying(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.ring = Ring()
+
+        def compute_loss(self, batch):
+            self.ring.position += 1
+            self.ring.append(Pair(self.ring.position, batch[0]))
+            return super().compute_loss(batch) * self.ring[-1].step
+
+    assert_exact(lambda: build(Replaying))
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        lambda model: model.__setitem__(2, nn.ReLU()),
+        lambda model: setattr(model, "activation", torch.relu),
+    ],
+)
+def test_a_swap_inside_the_model_is_named(swap):
+    class Swapping(Trainer):
+        def on_epoch_end(self):
+            swap(self.model)
+
+    trainer = build(Swapping)
+    trainer.model.activation = torch.tanh
+    with pytest.raises(UsageError, match="model.* cannot be saved"):
+        trainer.fit()
+
+
+def test_clocks_and_tokenizers_on_self_are_no_obstacle():
+    transformers = pytest.importorskip("transformers")
+
+    class Typical(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.args = SimpleNamespace(started=time.time(), scale=2)
+            self.tokenizer = transformers.BertTokenizer(vocab={"[PAD]": 0, "[UNK]": 1})
+            self.dataset = self.loader.dataset
+
+        def on_epoch_end(self):
+            self.tokenizer(["a", "b c"], padding=True, truncation=True, max_length=9)
+            self.dataset.shift += 1
+
+    build(Typical, stop_at_step=6).fit()
+    with pytest.raises(ResumeError, match="trainer.args.started"):
+        build(Typical).fit()
+    Typical.transient = ["args.started"]
+    assert build(Typical).fit().finished

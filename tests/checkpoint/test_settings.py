@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler as lrs
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.support import Augmented, Recording, build, build_full, network, rows, sample, tree
 from trainloop import ResumeError, SeededLoader, Trainer
@@ -218,3 +219,61 @@ def test_another_environment_continues_with_a_note(capsys):
     build(stop_at_step=2).fit()
     assert build(deterministic=False).fit().finished
     assert "rounding may now differ (deterministic True -> False)" in capsys.readouterr().out
+
+
+def test_new_class_weights_are_refused_and_then_used():
+    def weighted(weights):
+        return build(
+            loss_fn=nn.CrossEntropyLoss(torch.tensor(weights)), stop_at_step=int(weights[1])
+        )
+
+    weighted([1.0, 2.0, 1.0]).fit()
+    with pytest.raises(ResumeError, match="loss_fn.weight"):
+        weighted([1.0, 5.0, 9.0]).fit()
+    (trainer := weighted([1.0, 5.0, 9.0])).fit(allow_change="loss_fn")
+    assert trainer.loss_fn.weight.tolist() == [1, 5, 9]
+
+
+def test_class_attributes_modes_and_closures_are_settings():
+    def make(noise=1.0, decay=0.9, training=True):
+        trainer = build(
+            type("Mine", (Trainer,), {"noise": noise, "__module__": __name__}), stop_at_step=2
+        )
+        trainer.ema = AveragedModel(trainer.model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+        trainer.model[1].train(training)
+        return trainer
+
+    make().fit()
+    for change, key in (
+        ("noise", "trainer.noise"),
+        ("decay", "decay"),
+        ("training", "in_eval_mode"),
+    ):
+        with pytest.raises(ResumeError, match=key):
+            make(**{change: False}).fit()
+    (pinned := make(training=False)).fit(allow_change="model")
+    assert not pinned.model[1].training
+
+
+def test_a_new_rate_for_one_group_leaves_the_others_alone():
+    class Halving(Trainer):
+        def on_epoch_end(self):
+            self.optimizer.param_groups[1]["lr"] /= 2
+
+    def make(lr, step):
+        def optimizer(model):
+            return adamw()(
+                [{"params": model[0].parameters(), "lr": lr}, {"params": model[4].parameters()}]
+            )
+
+        return build(Halving, optimizer=optimizer, stop_at_step=step)
+
+    make(0.1, 6).fit()
+    (trainer := make(0.2, 7)).fit(allow_change="optimizer.lr")
+    assert [group["lr"] for group in trainer.optimizer.param_groups] == [0.2, 0.005]
+
+
+def test_a_run_shortened_to_where_it_is_gets_its_evaluation():
+    build_full(scheduler=None, stop_at_step=2).fit()
+    state = build_full(scheduler=None, max_steps=2).fit()
+    assert state.finished and "loss" in state.metrics

@@ -49,6 +49,7 @@ def test_eval_gives_the_logged_score_and_writes_nothing(cli):
     assert json.loads(cli("eval", "r.yaml", "ckpt/epoch_0")[1]) == {"loss": logged}
     assert json.loads(cli("eval", "r.yaml", "ckpt/epoch_0", "data.size=6")[1])["loss"] != logged
     assert cli("eval", "r.yaml", "ckpt/epoch_0", "model.batch_norm=false")[0] == 2
+    assert "model.3.p was 0.3" in cli("eval", "r.yaml", "ckpt", "model.dropout=0")[1]
     assert tree() == before
 
 

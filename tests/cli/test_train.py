@@ -34,6 +34,13 @@ def test_a_time_limit_exits_with_75(cli):
     assert cli("r.yaml", "train.stop_after_minutes=1e-9")[0] == 75
 
 
+def test_a_section_that_is_commented_out_changes_nothing(recipe_file):
+    Path("o.yaml").write_text("scheduler:\ntrain:\n#  epochs: 9\n")
+    assert recipe.load("r.yaml", ["o.yaml"]).values == recipe.load("r.yaml", []).values
+    changed = recipe.load("r.yaml", ["optimizer._target_=torch.optim.SGD"])
+    assert changed.values["optimizer"] == {"_target_": "torch.optim.SGD"}
+
+
 def test_overlays_and_overrides_apply_from_left_to_right(recipe_file):
     Path("o.yaml").write_text(
         "optimizer: {_target_: torch.optim.SGD, momentum: 0.9}\ndata: {size: 5}"
@@ -92,6 +99,12 @@ def test_a_recipe_as_windows_saves_it_gives_the_same_run(cli, recipe_file, monke
         (b"loader:\n  batch_size: 1.5\n", "loader.batch_size must be a whole number"),
         (b"loader:\n  batch_size: ${data.sise}\n", "Did you mean data.size?"),
         (b"loader:\n  dataset:\n    sift: 1\n", "loader.dataset.sift is not an argument"),
+        (b"train:\n  epochs:2\n", "o.yaml: train must be a section"),
+        (b"lr: 1\n", "Did you mean optimizer.lr?"),
+        (
+            b"loader: {_target_: torch.utils.data.DataLoader, dataset: [], shuffle: flase}",
+            "shuffle",
+        ),
         (b"model: null\n", "the section model is missing"),
     ],
 )
@@ -110,6 +123,7 @@ def test_a_mistake_gets_one_short_message_before_any_model_is_built(
     [
         (["s.yaml"], "s.yaml does not exist. Did you mean r.yaml?"),
         (["recipes/gan.yaml"], "`trainloop init`"),
+        (["inspct", "r.yaml"], "neither a recipe nor a command"),
         (["r.yaml", "train.epochs"], "neither an overlay"),
         (["r.yaml", "train.epochs.x=1"], "train.epochs has no entry x"),
         (["r.yaml", "train.sed=1"], "the command line: train.sed is not a setting"),

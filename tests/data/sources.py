@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import threading
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -221,6 +223,83 @@ class Seeking(data.IterableDataset):
         self.start = state["done"]
 
 
+class SelfIterating(data.IterableDataset):
+    def __iter__(self):
+        self.left = random.sample(range(SIZE), SIZE)
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return sample(self.left.pop(), noise())
+
+
+class Carrying(data.IterableDataset):
+    """Mixes each sample with the ones before it, those of the last epoch too."""
+
+    def __init__(self):
+        self.recent, self.tensors, self.is_open = deque([0.0], 3), [], False
+
+    def __iter__(self):
+        if not self.is_open:
+            self.is_open, self.handle = True, threading.Lock()
+        with self.handle:
+            self.tensors.append(torch.rand(()))
+        for index in range(SIZE):
+            self.recent.append(noise())
+            yield sample(index, sum(self.recent) + sum(self.tensors).item())
+
+
+def seed_workers_alike(worker):
+    random.seed(data.get_worker_info().seed - worker)
+
+
+class SharedShuffle(data.IterableDataset):
+    def __iter__(self):
+        return map(sample, own_share(random.sample(range(SIZE), SIZE)))
+
+
+class Resampling(Augmented):
+    def __init__(self):
+        super().__init__(SIZE)
+        self.order = list(range(SIZE))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __getitem__(self, index):
+        return sample(self.order[index])
+
+
+class PerClassSampler:
+    def __init__(self):
+        self.classes = [list(range(SIZE))] + [[] for _ in range(70)]
+
+    def __iter__(self):
+        random.shuffle(self.classes)
+        for indices in self.classes:
+            random.shuffle(indices)
+            yield from indices
+
+
+class LateGenerator(Augmented):
+    generator = None
+
+    def __getitem__(self, index):
+        if index < 6:
+            return sample(index, noise())
+        self.generator = self.generator or np.random.default_rng(0)
+        return sample(index, self.generator.random())
+
+
+class Mapper:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, row):
+        return {"id": row["id"] + self.generator.random() / 2}
+
+
 class Refilling:
     def __iter__(self):
         features, labels = torch.zeros(2, 4), torch.zeros(2, dtype=torch.int64)
@@ -261,7 +340,7 @@ class Masking:
 
 
 def collate_rows(rows):
-    return data.default_collate([sample(int(row["id"]), noise()) for row in rows])
+    return data.default_collate([sample(int(row["id"]), noise() + row["id"] % 1) for row in rows])
 
 
 def table():
@@ -341,6 +420,16 @@ SOURCES = {
     "endless": lambda: plain(Endless()),
     "seeking": lambda: plain(Seeking()),
     "seeking, workers": lambda: plain(Seeking(), batch_size=2, num_workers=3),
+    "its own iterator": lambda: plain(SelfIterating()),
+    "buffers across epochs": lambda: plain(Carrying()),
+    "workers seeded alike": lambda: plain(
+        SharedShuffle(), worker_init_fn=seed_workers_alike, **WORKERS
+    ),
+    "set_epoch that shuffles": lambda: plain(Resampling()),
+    "set_epoch that shuffles, persistent": lambda: plain(Resampling(), **PERSISTENT),
+    "many lists in a sampler": lambda: plain(sampler=PerClassSampler()),
+    "generator made late": lambda: plain(LateGenerator(SIZE), num_workers=1),
+    "datasets stream, held generator": lambda: hub_stream(lambda s: s.map(Mapper())),
     "list": lambda: list(plain()),
     "refilling iterable": Refilling,
     "own __iter__": lambda: Doubling(Augmented(SIZE), 4, shuffle=True),

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import time
@@ -311,3 +312,28 @@ def test_a_source_that_does_not_repeat_is_reported_at_the_start(source, capsys):
     make(source, stop_at_step=1).fit()
     assert capsys.readouterr().out.startswith("Warning: the loader gave other batches")
     assert make(source).fit().finished
+
+
+def test_generators_that_were_seeded_alike_stay_alike():
+    class Paired(Augmented):
+        def __init__(self):
+            super().__init__()
+            self.image, self.mask, self.other = (random.Random(seed) for seed in (7, 7, 8))
+
+        def __getitem__(self, index):
+            assert self.image.random() == self.mask.random() != self.other.random()
+            return sample(index)
+
+    assert make(lambda: plain(Paired())).fit().finished
+
+
+def test_an_iterator_that_outlives_the_epoch_is_reported(capsys):
+    class Cycling:
+        def __init__(self):
+            self.batches = itertools.cycle(plain())
+
+        def __iter__(self):
+            return itertools.islice(self.batches, 3)
+
+    make(Cycling).fit()
+    assert "only the first epoch can resume exactly" in capsys.readouterr().out

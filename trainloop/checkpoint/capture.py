@@ -13,7 +13,7 @@ from trainloop.checkpoint import optimizers, weights
 from trainloop.checkpoint.contents import Contents, join
 from trainloop.checkpoint.deferring import FrozenWeights
 from trainloop.checkpoint.encoding import PLAIN_MAPPINGS, Known, Unsaveable
-from trainloop.checkpoint.origin import Kind, Origin, items_of
+from trainloop.checkpoint.origin import Kind, Origin, has_attributes, items_of
 from trainloop.checkpoint.settings import is_scalar
 from trainloop.hashing import content_hash
 
@@ -39,6 +39,7 @@ class Capture:
         frozen: FrozenWeights | None = None,
     ) -> None:
         self._origin, self._copies, self._frozen = origin, copies, frozen
+        self._is_written = strict
         # What has been described already, and under which name. Holding it keeps its id unique.
         self._done: dict[int, tuple[str, Any]] = {}
         self._claimed: set[str] = set()
@@ -79,7 +80,7 @@ class Capture:
         return copy.deepcopy(value) if self._copies else value
 
     def _attributes(self, owner: Any, path: str, strict: bool) -> dict[str, Any]:
-        attributes = self._origin.attributes(owner)
+        attributes = self._origin.attributes(owner, path)
         gone = [key for key in self._origin.keys.get(path, ()) if key not in attributes]
         found = {k: Known(DELETED) for k in gone if strict or join(path, k) in self._origin.plain}
         for key, value in attributes.items():
@@ -89,10 +90,13 @@ class Capture:
             try:
                 content = self._value(value, own_path, strict)
             except Unsaveable:
-                if strict:
+                is_swap = callable(value) and callable(self._origin.get(own_path))
+                if strict or is_swap and self._is_written:
                     raise
             else:
-                is_bare = isinstance(content, Known) and content.content is None
+                is_bare = isinstance(content, Known) and (
+                    content.content is None or isinstance(value, nn.Module) and not content.content
+                )
                 if not (is_bare and content.name in (own_path, LEFT_ALONE)):
                     found[key] = content
         # Sorted, since a resumed run may have set its attributes in another order.
@@ -143,19 +147,22 @@ class Capture:
             return self._module(value, path)
         if kind is Kind.OPTIMIZER:
             self._optimizers[path] = value
-            return None
+            return has_attributes(value) and self._attributes(value, path, strict=False) or None
         if kind is Kind.STATEFUL:
             return {"": self._value(value.state_dict(), path, strict, is_copy=True)}
         if kind is Kind.RECORD:
             if name:
                 return self._attributes(value, path, strict)
-            fields = self._origin.attributes(value)
+            fields = self._origin.attributes(value, path)
             return self._instance(value, self._container(fields, None, path, strict, is_copy), path)
         if kind is not Kind.DATA:
-            return self._container(value, name, path, strict, is_copy)
+            items = self._container(value, name, path, strict, is_copy)
+            if name and has_attributes(value):
+                return items, self._attributes(value, path, strict)
+            return items
         if name or not isinstance(value, Tensor):
             return self._data(value)
-        if value.requires_grad and not is_copy and (value.is_leaf or not strict):
+        if value.requires_grad and value.is_leaf and strict and not is_copy:
             raise Unsaveable(path, "this parameter was made during the run", "Make it in __init__")
         return self._data(value) if value.is_cpu else Known(ON_DEVICE, self._data(value))
 
@@ -181,10 +188,14 @@ class Capture:
         return self._instance(value, list(items.values()), path)
 
     def _instance(self, value: Any, content: Any, path: str) -> Known:
-        """A dataclass or named tuple can be rebuilt if the Trainer started with one like it."""
+        """A dataclass or named tuple can be rebuilt if its class was known at the start."""
         if (class_name := self._origin.name_of(type(value))) is None:
             problem = f"a resume could not rebuild this {type(value).__name__}"
-            raise Unsaveable(path, problem, "Use a dict, list or tuple, or make it in __init__")
+            raise Unsaveable(
+                path,
+                problem,
+                "Use a dict, list or tuple, or define its class in the Trainer's module",
+            )
         return Known(class_name, content)
 
     def _opaque(self, value: Any, name: str | None, path: str, strict: bool) -> Known:
@@ -196,16 +207,17 @@ class Capture:
 
     def _module(self, module: nn.Module, path: str) -> dict[str, Any]:
         parameters = {weights.plain(name): p for name, p in module.named_parameters()}
-        if odd := sorted(parameters.keys() ^ self._origin.layouts.get(path, parameters.keys())):
-            problem = f"its parameter {odd[0]} was added or removed during the run"
-            raise Unsaveable(path, problem, "Build all layers before fit, and freeze the late ones")
+        if self._is_written and path in self._origin.layouts:
+            for part in sorted(weights.layout_of(module) ^ self._origin.layouts[path]):
+                problem = f"{part} was added, removed or replaced during the run"
+                raise Unsaveable(path, problem, "Build all layers before fit, and switch by a flag")
         layers = {
             name: layer
             for name, layer in weights.layers_of(module).items()
             if layer is module or id(layer) not in self._done
         }
-        for name, part in (layers | parameters).items():
-            self._done.setdefault(id(part), (join(path, name), part))
+        for name, member in (layers | parameters).items():
+            self._done.setdefault(id(member), (join(path, name), member))
         found: dict[str, Any] = {}
         if parameters:
             self._modules[path] = module

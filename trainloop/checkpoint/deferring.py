@@ -44,6 +44,9 @@ class GuardedState(MutableMapping):
     def __len__(self) -> int:
         return len(self.release())
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.release().__reduce_ex__(protocol)
+
     def get(self, key: Any, default: Any = None) -> Any:
         return self.release().get(key, default)
 

@@ -1,5 +1,6 @@
 """A run's folder: which checkpoints it holds, which it keeps, and its history. Needs no torch."""
 
+import errno
 import json
 import os
 import time
@@ -46,7 +47,7 @@ def require_checkpoint(path: str | Path) -> Path:
         elif path.parent.is_dir() and (names := RunFolder(path.parent).names(links=True)):
             hint = " " + suggest(path.name, [*names[-20:], *RunFolder(path.parent).pointers()])
         raise ResumeError(f"there is no checkpoint at {path}.{hint}")
-    if (path / "latest").is_symlink():
+    if (path / "latest").exists() or (path / "latest").is_symlink():
         return require_checkpoint(path / "latest")
     return path.parent / os.readlink(path) if path.is_symlink() else path
 
@@ -83,7 +84,10 @@ class RunFolder:
 
         def open_last(queue: list[str], reader: Callable[[Path], Manifest]) -> Manifest | None:
             try:
-                return reader(self.path / queue[-1])
+                found = reader(self.path / queue[-1])
+                if (name := found["names"][0]) != queue[-1]:
+                    raise DamagedCheckpoint(f"{self.path / queue[-1]} is a copy of {name}")
+                return found
             except DamagedCheckpoint as error:
                 problems[queue.pop()] = str(error)
                 return None
@@ -119,23 +123,27 @@ class RunFolder:
         """
         files.clear_scratch(self.path)
         own = start if start and self.holds(start) else None
+        copies = self._stage_copies(start) if start and not own else []
         later = [n for n in self.names(links=True) if not own or _is_after(n, own.manifest)]
+        # Where a link should be, a copy that followed links has left a folder.
+        links = ["latest", "best", *(own.manifest["names"][1:] if own else ())]
+        later += [n for n in links if (self.path / n).exists() and not (self.path / n).is_symlink()]
         marks = start.manifest["logs"]["marks"] if start else {}
+        source = start.path.resolve().parent if start and not own else self.path
         aside = None
         if later or logs.are_foreign(self.path, marks if own else {}):
             aside = self._new_aside_folder()
             logs.copy(self.path, aside)
-            for name in ("latest", "best"):
+            for name in self.pointers():
                 files.point(self.path / name, None)
             for name in reversed(self.in_order(later)):
                 if (self.path / name).is_symlink():
                     files.point(self.path / name, None)
                 else:
                     files.move(self.path / name, aside / name)
-        source = start.path.resolve().parent if start and not own else self.path
         logs.rewind(self.path, marks, source)
-        if start and not own:
-            self._copy_in(start)
+        for staging, saved in copies:
+            self._publish(staging, saved)
         self._point_to(start.manifest if start else None)
         return aside
 
@@ -154,18 +162,21 @@ class RunFolder:
         files.make_folder(path)
         return path
 
-    def _copy_in(self, start: Checkpoint) -> None:
-        """Bring a checkpoint and its best from elsewhere, so that this folder stands alone."""
-        checkpoints = [start]
+    def _stage_copies(self, start: Checkpoint) -> list[Checkpoint]:
+        """Of a checkpoint from elsewhere and its best, so that this folder stands alone."""
+        originals = {start.manifest["names"][0]: start}
         best = start.manifest["state"]["best"]
-        if best and best["checkpoint"] != start.manifest["names"][0]:
-            with suppress(ResumeError):  # it may have been pruned
-                checkpoints.insert(0, open_checkpoint(start.path.parent / best["checkpoint"]))
-        for path, saved in checkpoints:
-            staging = self.stage(saved["names"][0])
+        # What is set aside may share its best with this folder.
+        for folder in (start.path.parent, self.path) if best else ():
+            with suppress(ResumeError):
+                found = open_checkpoint(folder / best["checkpoint"])
+                if found.manifest["state"]["best"] == best:
+                    originals = {best["checkpoint"]: found} | originals
+        copies = [Checkpoint(self.stage(name), one.manifest) for name, one in originals.items()]
+        for (path, saved), staged in zip(originals.values(), copies, strict=True):
             for name in (*saved["files"], MANIFEST):
-                files.write(staging / name, files.read_chunks(path / name))
-            self._publish(staging, saved)
+                files.write(staged.path / name, files.read_chunks(path / name))
+        return copies
 
     def stage(self, name: str) -> Path:
         """A hidden folder beside the target, to write a checkpoint's files into."""
@@ -185,7 +196,16 @@ class RunFolder:
 
     def _publish(self, staging: Path, saved: Manifest) -> None:
         files.sync(staging)
-        files.move(staging, self.path / saved["names"][0])
+        target = self.path / saved["names"][0]
+        if not target.is_dir():
+            files.move(staging, target)
+            return
+        # A hook has put files of its own there. The manifest still comes last.
+        for name in (*saved["files"], MANIFEST):
+            if (target / name).exists():
+                raise FileExistsError(errno.EEXIST, f"{target / name} is in the way")
+            files.move(staging / name, target / name)
+        files.remove(staging)
 
     def _point_to(self, newest: Manifest | None) -> None:
         name, *aliases = newest["names"] if newest else [None]

@@ -3,7 +3,7 @@
 `Optimizer.load_state_dict` matches by position and casts state to the parameter's dtype.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -81,9 +81,9 @@ def restore(
     saved: dict[str, Any],
     path: str,
     parameters: dict[str, Tensor],
-    changed: Collection[str],
+    changed: Mapping[str, Any],
 ) -> None:
-    """`changed` names the settings that keep the values that the optimizer was just built with."""
+    """The settings in `changed` keep the values that the optimizer was just built with."""
     if path in changed:
         return
     names = {id(parameter): name for name, parameter in parameters.items()}
@@ -95,8 +95,11 @@ def restore(
         groups = [group | {"params": [names[id(p)] for p in group["params"]]} for group in fresh]
     else:
         groups = [dict(group) for group in saved["groups"]]
-    for group, new in zip(groups, fresh, strict=False):
-        group |= {key: new[key] for key in new if f"{path}.{key}" in changed and key != "params"}
+    old_rates = changed.get(f"{path}.lr")
+    for number, (group, new) in enumerate(zip(groups, fresh, strict=False)):
+        old_rate = dict(enumerate(old_rates)).get(number) if type(old_rates) is list else old_rates
+        same = {"params", "lr"} if old_rate == new.get("initial_lr", new.get("lr")) else {"params"}
+        group |= {key: new[key] for key in new.keys() - same if f"{path}.{key}" in changed}
         # Tensors may be shared with a scheduler or a compiled step, and must not stay mapped.
         for key in [key for key in group if isinstance(group[key], Tensor)]:
             is_held = isinstance(new.get(key), Tensor)
@@ -120,7 +123,7 @@ def restore(
                     for key, value in saved["state"][name].items()
                 }
     live_groups = [group | {"params": [parameters[n] for n in group["params"]]} for group in groups]
-    optimizer.param_groups[:] = live_groups
+    set_groups(optimizer, live_groups)
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
         optimizer.state.clear()
         optimizer.state.update({parameters[name]: values for name, values in state.items()})
@@ -134,6 +137,16 @@ def restore(
             **_copy_to(saved["other"], "cpu"),
         }
     )
+
+
+def set_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    """In place, since a scheduler or a wrapper may refer to a group."""
+    for live, group in zip(optimizer.param_groups, groups, strict=False):
+        for key in live.keys() - group.keys():
+            del live[key]
+        live.update(group)
+    kept = min(len(groups), len(optimizer.param_groups))
+    optimizer.param_groups[kept:] = groups[kept:]
 
 
 def _copy_to(value: Any, device: torch.device | str) -> Any:
@@ -159,9 +172,12 @@ def sample_schedule(function: Any) -> list[float]:
 
 def replay(scheduler: Any, steps: int, fresh_groups: list[dict[str, Any]]) -> None:
     """Bring a scheduler with new settings to where they would have led by now."""
-    for group, fresh in zip(scheduler.optimizer.param_groups, fresh_groups, strict=False):
+    groups = scheduler.optimizer.param_groups
+    added, groups[len(fresh_groups) :] = groups[len(fresh_groups) :], []  # these keep their rates
+    for group, fresh in zip(groups, fresh_groups, strict=False):
         group["lr"] = fresh["lr"]
         group |= {key: value for key, value in fresh.items() if key.endswith(("_lr", "_momentum"))}
     scheduler.optimizer._opt_called = True  # or torch warns of the order of the calls
     for _ in range(steps):
         scheduler.step()
+    groups += added

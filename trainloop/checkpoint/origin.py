@@ -6,11 +6,14 @@ paths here. Their plain starting values are the run's settings.
 
 import copy
 import dataclasses
+import inspect
 import io
+import re
+import sys
 import weakref
 from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -20,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
 
 from trainloop import rng
 from trainloop.checkpoint import optimizers, settings, weights
@@ -28,6 +32,7 @@ from trainloop.checkpoint.encoding import Unsaveable
 from trainloop.hashing import content_hash
 
 _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
+_OPTIMIZER_INTERNALS = re.compile("defaults|state|param_groups|step|_(opt|zero_grad|warned).*")
 
 
 class Kind(Enum):
@@ -49,18 +54,32 @@ def items_of(container: Any) -> Any:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
+def has_attributes(value: Any) -> bool:
+    """Whether a container or an optimizer is of a class that may keep state beside its items."""
+    is_standard = type(value).__module__.startswith(("torch.optim.", "collections"))
+    return not is_standard and getattr(value, "__dict__", value) is not value
+
+
+def _class_values(trainer: object) -> dict[str, Any]:
+    """`noise = 1.0` in a class's body is a starting value like any other."""
+    bases = reversed(list(filter(settings.is_users, type(trainer).__mro__)))
+    found = {key: value for base in bases for key, value in vars(base).items() if key[:2] != "__"}
+    return {k: v for k, v in found.items() if settings.is_plain(v) or isinstance(v, Tensor)}
+
+
 class Origin:
     def __init__(
         self,
         trainer: object,
         generators: dict[str, Any],
         left_out: Collection[str],
-        ignored_types: tuple[type, ...],
+        is_ignored: Callable[[Any], bool],
     ) -> None:
+        """`left_out` holds paths, and `is_ignored` tells the objects that are not state."""
         self.trainer, self.generators = trainer, generators
-        self._left_out, self._ignored_types = left_out, ignored_types
+        self._left_out, self._is_ignored = tuple(f"{path}." for path in left_out), is_ignored
         self.settings: dict[str, Any] = {"trainer": type(trainer).__name__}
-        # By path: plain starting values, attribute names, parameter names and hashes.
+        # By path: plain starting values, attribute names, a module's parts, and hashes.
         self.plain: dict[str, Any] = {}
         self.keys: dict[str, list[str]] = {}
         self.layouts: dict[str, set[str]] = {}
@@ -76,6 +95,7 @@ class Origin:
         self._register(generators, "rng")
         for name, generator in generators.items():
             self._register(generator, f"rng.{name}")
+        self._register_record_classes()
         self._visit_attributes(trainer, "trainer", strict=True)
         for path, optimizer in self.optimizers.items():
             self.settings |= optimizers.settings_of(optimizer, path, self._names)
@@ -98,7 +118,7 @@ class Origin:
             return Kind.OPTIMIZER
         if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
             return Kind.STATEFUL
-        if isinstance(value, self._ignored_types) or value is self.trainer:
+        if self._is_ignored(value):
             return Kind.IGNORED
         if isinstance(value, dict | list | deque | set):
             return Kind.CONTAINER
@@ -109,14 +129,20 @@ class Origin:
             Kind.RECORD if is_record or type(value) in (SimpleNamespace, Namespace) else Kind.OPAQUE
         )
 
-    def attributes(self, owner: Any) -> dict[str, Any]:
+    def attributes(self, owner: Any, path: str) -> dict[str, Any]:
         if not hasattr(owner, "__dict__"):
-            return {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
-        left_out = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
-        if owner is self.trainer:
-            found = {key: vars(owner)[key] for key in SECTIONS} | vars(owner)
-            return {key: value for key, value in found.items() if key not in self._left_out}
-        return {key: value for key, value in vars(owner).items() if key not in left_out}
+            found = {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
+        elif owner is self.trainer:
+            found = {key: vars(owner)[key] for key in SECTIONS} | _class_values(owner) | vars(owner)
+        elif isinstance(owner, Optimizer):
+            found = {k: v for k, v in vars(owner).items() if not _OPTIMIZER_INTERNALS.fullmatch(k)}
+        else:
+            internal = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+            found = {key: value for key, value in vars(owner).items() if key not in internal}
+        return {key: value for key, value in found.items() if not self.is_left_out(join(path, key))}
+
+    def is_left_out(self, path: str) -> bool:
+        return f"{path}.".startswith(self._left_out)
 
     def get(self, name: str) -> Any:
         found = self._objects.get(name)
@@ -132,10 +158,23 @@ class Origin:
 
     def hash_opaque(self, value: Any) -> str:
         def is_tracked_elsewhere(part: Any) -> bool:
-            is_ignored = isinstance(part, self._ignored_types) or part is self.trainer
-            return part is not value and (is_ignored or self.name_of(part) is not None)
+            return part is not value and (self._is_ignored(part) or self.name_of(part) is not None)
 
+        if isinstance(value, Dataset):  # too large to read, and a buffer's counters tell enough
+            sizes = [
+                len(part) if isinstance(part, list | deque) else part
+                for part in vars(value).values()
+            ]
+            return content_hash([size for size in sizes if isinstance(size, int)])
         return content_hash(value, is_tracked_elsewhere)
+
+    def _register_record_classes(self) -> None:
+        """Those beside the Trainer's class, so that training may make instances of them."""
+        for base in filter(settings.is_users, type(self.trainer).__mro__):
+            for kind in vars(sys.modules[base.__module__]).values():
+                is_class = isinstance(kind, type)
+                if is_class and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+                    self._register(kind, f"<{kind.__qualname__}>")
 
     def _register(self, value: Any, name: str) -> None:
         # Weakly, or an average that is rebound on every step would stay in memory twice.
@@ -143,10 +182,12 @@ class Origin:
         self._names[id(value)] = name
 
     def _visit_attributes(self, owner: Any, path: str, strict: bool) -> None:
-        attributes = self.attributes(owner)
+        attributes = self.attributes(owner, path)
         self.keys[path] = list(attributes)
         for key, value in attributes.items():
             self._visit(value, join(path, key), strict)
+            if key.startswith("_") and not settings.is_users(type(owner)):
+                self.settings.pop(join(path, key), None)  # a library's own bookkeeping
 
     def _visit(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> None:
         """Outside `strict`, as inside a module, what cannot be saved is left to its owner.
@@ -176,6 +217,8 @@ class Origin:
         if kind in (Kind.CONTAINER, Kind.TUPLE) and not isinstance(value, set | frozenset):
             for key, item in items_of(value):
                 self._visit(item, join(path, key), strict, is_copy)
+            if has_attributes(value) and not is_copy:
+                self._visit_attributes(value, path, strict)
         elif kind is Kind.DATA and not rng.is_generator(value):
             self.hashes[path] = content_hash(value.detach() if isinstance(value, Tensor) else value)
         elif kind is Kind.RECORD:
@@ -184,6 +227,8 @@ class Origin:
             self._visit_module(value, path)
         elif kind is Kind.OPTIMIZER:
             self.optimizers[path] = value
+            if has_attributes(value):
+                self._visit_attributes(value, path, strict=False)
         elif kind is Kind.STATEFUL:
             self._visit_stateful(value, path)
         elif kind is Kind.OPAQUE:
@@ -198,7 +243,7 @@ class Origin:
                     self._register_containers(item, join(path, key))
 
     def _visit_module(self, module: nn.Module, path: str) -> None:
-        self.layouts[path] = {weights.plain(name) for name, _ in module.named_parameters()}
+        self.layouts[path] = weights.layout_of(module)
         layers = {
             join(path, name): layer
             for name, layer in weights.layers_of(module).items()
@@ -216,11 +261,14 @@ class Origin:
                 self._register(tensor, own := join(name, key))
                 if not is_lazy(tensor):
                     self.hashes[own] = content_hash(tensor.detach())
+                    if path == "loss_fn" and key in layer._buffers:  # such as class weights
+                        self.settings[own] = tensor.flatten().tolist()
                 if key in layer._parameters and not is_lazy(tensor):
                     dtype = str(tensor.dtype).removeprefix("torch.")
                     self.settings[f"{own}.shape"] = f"{dtype}{list(tensor.shape)}"
                     frozen += [own] * (not tensor.requires_grad)
         self.settings[f"{path}.frozen"] = sorted(frozen)
+        self.settings[f"{path}.in_eval_mode"] = sorted(n for n in layers if not layers[n].training)
         for name, layer in layers.items():
             self._visit_attributes(layer, name, strict=False)
 
@@ -264,7 +312,7 @@ class Origin:
             self._opaque.append(path)
             self.settings |= settings.describe(path, value)
         elif isinstance(value, FunctionType):
-            self.settings[path] = value
+            self.settings |= settings.describe(path, inspect.unwrap(value))
 
 
 class _Weak(weakref.ref):

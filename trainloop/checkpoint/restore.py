@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from trainloop.checkpoint import optimizers, weights
 from trainloop.checkpoint.capture import DELETED, LEFT_ALONE, ON_DEVICE
 from trainloop.checkpoint.contents import Contents, join
 from trainloop.checkpoint.encoding import Known
-from trainloop.checkpoint.origin import Kind, Origin, items_of
+from trainloop.checkpoint.origin import Kind, Origin, has_attributes, items_of
 from trainloop.checkpoint.settings import is_plain, is_scalar
 from trainloop.errors import ResumeError
 from trainloop.hashing import content_hash
@@ -26,7 +26,7 @@ class _Missing(ResumeError):
 
 
 class Restore:
-    """`changed` names the settings whose new starting values win over the saved ones.
+    """`changed` has the settings, with their old values, whose new starting values win.
 
     Without `to_train`, optimizers and schedulers are left alone and every weight must fit.
     """
@@ -35,10 +35,10 @@ class Restore:
         self,
         origin: Origin,
         device: torch.device,
-        changed: Collection[str] = (),
+        changed: Mapping[str, Any] | None = None,
         to_train: bool = True,
     ) -> None:
-        self._origin, self._device, self._changed = origin, device, set(changed)
+        self._origin, self._device, self._changed = origin, device, changed or {}
         self._to_train = to_train
         self._built: dict[str, Any] = {}
         self._scheduler_steps: dict[str, int] = {}
@@ -53,7 +53,7 @@ class Restore:
 
     def _has_new_rate(self, optimizer: Any) -> bool:
         path = self._origin.name_of(optimizer)
-        return not self._changed.isdisjoint((path, f"{path}.lr", f"{path}.params"))
+        return not self._changed.keys().isdisjoint((path, f"{path}.lr", f"{path}.params"))
 
     @torch.no_grad()
     def apply(self, contents: Contents, own: dict[str, Any]) -> None:
@@ -72,8 +72,8 @@ class Restore:
             return
         changed = self._changed
         if "scheduler" in changed:  # it may be gone, and have left its last rate behind
-            changed = changed | {"optimizer.lr"}
-        for path in contents.optimizers.keys() & origin.optimizers.keys():
+            changed = {**changed, "optimizer.lr": None}
+        for path in filter(contents.optimizers.__contains__, origin.optimizers):
             saved = contents.optimizers[path]
             optimizers.restore(origin.optimizers[path], saved, path, origin.parameters(), changed)
         for path, groups in fresh_groups.items():
@@ -84,9 +84,11 @@ class Restore:
             optimizers.replay(scheduler, steps, groups)
 
     def _attributes(self, owner: Any, saved: dict[str, Any], path: str) -> None:
-        origin, live = self._origin, self._origin.attributes(owner)
+        origin, live = self._origin, self._origin.attributes(owner, path)
         for key in dict.fromkeys((*live, *saved, *origin.keys.get(path, ()))):
             own_path = join(path, key)
+            if origin.is_left_out(own_path):
+                continue
             if key not in saved:
                 self._reset(
                     owner, key, own_path, live, is_original=key in origin.keys.get(path, ())
@@ -111,6 +113,8 @@ class Restore:
             _set(owner, key, start if original is None else original)
         elif key in live and callable(original := self._origin.get(path)):
             _set(owner, key, original)
+            if isinstance(original, nn.Module):
+                self._module(original, {}, path)
         elif not is_original and (is_plain(live[key]) or isinstance(live[key], Tensor)):
             vars(owner).pop(key)
 
@@ -168,9 +172,12 @@ class Restore:
             self._module(target, content, name)
         elif kind is Kind.STATEFUL:
             self._stateful(target, content[""], name)
-        elif kind is Kind.RECORD:
+        elif kind in (Kind.RECORD, Kind.OPTIMIZER):
             self._attributes(target, content, name)
         elif kind is Kind.CONTAINER:
+            if has_attributes(target):
+                content, attributes = content
+                self._attributes(target, attributes, name)
             _refill(target, self._fresh(content, name))
         else:
             return _overwrite(target, content)
@@ -188,13 +195,16 @@ class Restore:
 
     def _module(self, module: nn.Module, saved: dict[str, Any], path: str) -> None:
         if "<weights>" in saved:
-            weights.restore(module, saved["<weights>"], path, partly=self._is_touched(path))
+            keep = [key.removeprefix(f"{path}.") for key in self._changed]
+            weights.restore(module, saved["<weights>"], path, self._is_touched(path), keep)
         for name, layer in weights.layers_of(module).items():
             own_path = join(path, name)
             if own_path not in self._origin.keys:  # another module's layer
                 continue
             own = dict(saved.get(name, {}))
-            layer.training = own.pop("training", True)
+            is_training = own.pop("training", True)
+            if f"{path}.in_eval_mode" not in self._changed:
+                layer.training = is_training
             frozen = own.pop("<frozen>", ())
             for key, parameter in layer._parameters.items():
                 if parameter is not None and f"{path}.frozen" not in self._changed:

@@ -15,7 +15,7 @@ from trainloop.checkpoint import files, manifest, tensor_file
 from trainloop.checkpoint.contents import OPTIMIZER_FILE
 from trainloop.checkpoint.deferring import FrozenWeights, GuardedState
 from trainloop.checkpoint.folder import RunFolder
-from trainloop.checkpoint.manifest import MODEL_FILE, SAFETY_MARK, STATE_FILE, Manifest
+from trainloop.checkpoint.manifest import SAFETY_MARK, STATE_FILE, Manifest
 from trainloop.config import TrainConfig
 from trainloop.errors import Diverged
 
@@ -64,12 +64,10 @@ def digest(state: bytes, tables: Tables) -> str:
     return manifest.digest_of(listing)
 
 
-def check_finite(weights: dict[str, Tensor], names: Iterable[str], step: int) -> None:
-    for name in names:
+def check_finite(tables: Tables, trained: list[tuple[str, str]], step: int) -> None:
+    for file, name in trained:
         # A sum is the quickest test, though it can overflow by itself.
-        if name in weights and not (
-            weights[name].sum().isfinite() or weights[name].isfinite().all()
-        ):
+        if not (tables[file][name].sum().isfinite() or tables[file][name].isfinite().all()):
             raise Diverged(f"the weight {name} is not finite after step {step}")
 
 
@@ -79,8 +77,8 @@ class Job(NamedTuple):
     state: bytes
     tables: Tables
     is_safety: bool
-    # The weights that must be finite.
-    trained: list[str]
+    # The weights that must be finite, by file and name.
+    trained: list[tuple[str, str]]
     # Its state is copied in the background, while the next forward and backward passes run.
     overlapped: Optimizer | None
     frozen: FrozenWeights | None
@@ -133,7 +131,7 @@ class Saver:
         record = job.record
         if job.frozen and not job.frozen.confirm():
             raise Overtaken
-        check_finite(job.tables.get(MODEL_FILE, {}), job.trained, record["state"]["step"])
+        check_finite(job.tables, job.trained, record["state"]["step"])
         streams = {STATE_FILE: [job.state], **tensor_streams}
         if job.is_safety:
             streams[SAFETY_MARK] = []

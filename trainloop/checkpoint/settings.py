@@ -51,7 +51,7 @@ def show(key: str, value: Any) -> Any:
     if value is None or type(value) in (bool, int) or type(value) is float and math.isfinite(value):
         return value
     if isinstance(value, dict):
-        value = [f"{name}: {show(str(name), item)}" for name, item in value.items()]
+        value = sorted(f"{name}: {show(str(name), item)}" for name, item in value.items())
     elif isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """A module's weights under plain names, whatever wraps or compiles it."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,27 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
     return {plain(f"{name}.")[:-1]: layer for name, layer in module.named_modules()}
 
 
+def layout_of(module: nn.Module) -> set[str]:
+    """The names of its parameters, and of its layers with their classes."""
+    layers = layers_of(module)
+    kinds = {name: getattr(one, "cls_to_become", None) or type(one) for name, one in layers.items()}
+    parameters = {plain(name) for name, _ in module.named_parameters()}
+    return parameters | {f"{name} ({kind.__name__})" for name, kind in kinds.items()}
+
+
 def weights_of(module: nn.Module) -> dict[str, Any]:
     return {plain(name): value for name, value in module.state_dict(keep_vars=True).items()}
 
 
 @torch.no_grad()
-def restore(module: nn.Module, saved: dict[str, Any], path: str, partly: bool = False) -> None:
-    """With `partly`, weights whose name or shape has no match stay as they are."""
+def restore(
+    module: nn.Module,
+    saved: dict[str, Any],
+    path: str,
+    partly: bool = False,
+    keep: Container[str] = (),
+) -> None:
+    """Those in `keep` stay as they are. With `partly`, so do those without a match."""
     live = module.state_dict(keep_vars=True)
     buffers = {
         f"{prefix}.{name}".lstrip("."): (layer, name)
@@ -44,6 +59,8 @@ def restore(module: nn.Module, saved: dict[str, Any], path: str, partly: bool = 
     current = {plain(name): value for name, value in live.items()}
     to_load = {}
     for name, value in saved.items():
+        if name in keep:
+            continue
         target: Any = current.get(name)
         if isinstance(value, Known):
             if (
@@ -53,7 +70,8 @@ def restore(module: nn.Module, saved: dict[str, Any], path: str, partly: bool = 
             ):
                 raise ResumeError(
                     f"the frozen weight {path}.{name} is not the one that this run trained with, "
-                    "and train.save_frozen=false left it out. Build the model from the same base."
+                    "and train.save_frozen=false left it out. Build the model from the same base, "
+                    "and under the same seed."
                 )
         elif name in buffers and not _is_alike(target, value):  # it has grown, or was None
             layer, key = buffers[name]

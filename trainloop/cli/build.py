@@ -1,10 +1,10 @@
 """Turns a recipe into a Trainer. Every target and argument is checked before any is called."""
 
 import inspect
+import operator
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # How many leading arguments the Trainer passes to a section's callable.
 _PASSED_BY_TRAINER = {"optimizer": 1, "scheduler": 1, "trainer": 4}
 _LENGTH_NAMES = ("total_steps", "T_max", "num_training_steps")
+_SIMPLE_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "None": type(None)}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -64,7 +65,8 @@ def _prepare(recipe: Recipe, key: str, node: Any) -> Callable[[], Any]:
         entries = {name: _prepare(recipe, f"{key}.{name}", item) for name, item in node.items()}
         return lambda: {name: entry() for name, entry in entries.items()}
     target = _locate(recipe, f"{key}.{TARGET}", str(arguments.pop(TARGET)))
-    positional = arguments.pop("_args_", [])
+    if not isinstance(positional := arguments.pop("_args_", []), list):
+        raise recipe.error(f"{key}._args_", f"{key}._args_ must be a list")
     is_partial = arguments.pop("_partial_", False) or key in _PASSED_BY_TRAINER
     is_partial = _check(recipe, key, target, len(positional), arguments, is_partial)
     args, kwargs = _prepare(recipe, f"{key}._args_", positional), _prepare(recipe, key, arguments)
@@ -109,8 +111,6 @@ def _parameters(target: Any) -> list[inspect.Parameter] | None:
         signature = inspect.signature(target)
     except (TypeError, ValueError):
         return None
-    with suppress(Exception):  # annotations may name what is imported only for type checkers
-        signature = inspect.signature(target, eval_str=True)
     parameters = list(signature.parameters.values())
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     if is_open and isinstance(target, type) and issubclass(target, Trainer):
@@ -156,8 +156,12 @@ def _check(
 
 
 def _annotation(parameter: inspect.Parameter, value: Any) -> Any:
-    """Text where the default is a number or a switch is a mistake, whatever the annotation."""
-    if isinstance(value, str) and type(parameter.default) in (bool, float):
-        accepts_text = parameter.annotation is parameter.empty or "str" in str(parameter.annotation)
-        return Any if accepts_text else type(parameter.default)
-    return parameter.annotation
+    """The type to hold `value` to. Where it is not simple, the default may still tell."""
+    annotation, default = parameter.annotation, parameter.default
+    if isinstance(annotation, str):  # from __future__ import annotations
+        names = [name.strip() for name in annotation.split("|")]
+        if all(name in _SIMPLE_TYPES for name in names):
+            annotation = reduce(operator.or_, map(_SIMPLE_TYPES.get, names))
+    if isinstance(value, str) and type(default) in (bool, float) and "str" not in str(annotation):
+        return type(default)
+    return annotation

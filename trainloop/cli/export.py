@@ -10,7 +10,7 @@ from trainloop.errors import UsageError
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="PATH")
     parser.add_argument(
-        "out", metavar="OUT", help=f"a new file, or a folder to put {MODEL_FILE} in"
+        "out", metavar="OUT", help=f"NAME.safetensors, or a folder to put {MODEL_FILE} in"
     )
     parser.add_argument(
         "--module",
@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     checkpoint, out = require_checkpoint(options.checkpoint), Path(options.out).expanduser()
-    if out.is_dir() or options.out.endswith("/"):
+    if out.suffix != ".safetensors":
         out /= MODEL_FILE
     if out.exists():
         raise UsageError(f"{out} exists already. Remove it, or choose another name.")
@@ -39,7 +39,7 @@ def run(options: Namespace) -> int:
         files.replace(out, tensor_file.stream(tensors))
     except OSError as error:
         raise UsageError(f"cannot write {out}: {error.strerror}") from None
-    print(f"Wrote {len(tensors)} tensors to {out}.")
+    print(f"Wrote {len(tensors)} tensors of {checkpoint} to {out}.")
     if left_out := len(weights) - len(tensors):
         print(f"Left out {left_out} entries that are frozen and were not saved, or are no tensors.")
     return 0

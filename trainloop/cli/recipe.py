@@ -2,7 +2,6 @@
 
 import re
 from argparse import ArgumentParser
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -61,7 +60,7 @@ def add_arguments(parser: ArgumentParser, *between: str) -> None:
 def load(path: str, changes: list[str]) -> Recipe:
     recipe = Recipe(Path(path).expanduser(), {}, {})
     _merge(recipe, recipe.values, _read(path), str(recipe.path))
-    own_keys = set(recipe.sources)
+    own_keys, once_used = set(recipe.sources), _references(recipe)
     for change in changes:
         key, is_override, text = change.partition("=")
         if is_override and re.fullmatch(r"[\w.-]+", key):
@@ -72,7 +71,7 @@ def load(path: str, changes: list[str]) -> Recipe:
             raise UsageError(
                 f"{change} is neither an overlay (NAME.yaml) nor an override (key=value)"
             )
-    _check_references(recipe, own_keys)
+    _check_references(recipe, own_keys, once_used)
     _resolve(recipe)
     for section in REQUIRED_SECTIONS:
         if recipe.values.get(section) is None:
@@ -83,7 +82,11 @@ def load(path: str, changes: list[str]) -> Recipe:
 
 def _read(name: str) -> dict[Any, Any]:
     path = Path(name).expanduser()
+    if path.is_dir():
+        raise UsageError(f"{name} is a folder. The recipe, a YAML file, comes first.")
     if not path.is_file():
+        if not path.suffix and not path.with_suffix(".yaml").exists():
+            raise UsageError(f"{name} is neither a recipe nor a command. See trainloop --help.")
         if any(path.name == file.name for file in init.shipped_files()):
             raise UsageError(
                 f"{name} does not exist. `trainloop init` copies the shipped one here."
@@ -97,10 +100,15 @@ def _read(name: str) -> dict[Any, Any]:
 def _merge(recipe: Recipe, into: dict, new: dict, source: str, prefix: str = "") -> None:
     for key, value in new.items():
         recipe.sources[f"{prefix}{key}"] = source
+        old = into.get(key)
+        if isinstance(value, yaml_text.Empty):
+            into[key] = old
+            continue
+        if isinstance(old, dict) and isinstance(value, str) and "${" not in value:
+            raise UsageError(f"{source}: {prefix}{key} must be a section of `key: value` lines")
         if not isinstance(value, dict):
             into[key] = value
             continue
-        old = into.get(key)
         # The old arguments would not fit another target.
         if not isinstance(old, dict) or value.get(TARGET, old.get(TARGET)) != old.get(TARGET):
             into[key] = {}
@@ -120,34 +128,33 @@ def _override(recipe: Recipe, key: str, text: str) -> None:
                 node[name] = {}
                 recipe.sources[".".join(parents[: depth + 1])] = "the command line"
             node = node[int(name) if isinstance(node, list) else name]
+        if last == TARGET and node.get(TARGET) != value:
+            node.clear()  # as in an overlay
         node[int(last) if isinstance(node, list) else last] = value
-    except (TypeError, ValueError, IndexError):
+    except (AttributeError, TypeError, ValueError, IndexError):
         raise UsageError(f"the command line: {'.'.join(parents)} has no entry {last}") from None
     recipe.sources[key] = "the command line"
 
 
-def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, dict | list) and node:
-        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(value, f"{path}.{key}".lstrip("."))
-    else:
-        yield path, node
+def _references(recipe: Recipe) -> set[str]:
+    return set(_REFERENCE.findall(str(recipe.values)))
 
 
-def _check_references(recipe: Recipe, own_keys: set[str]) -> None:
+def _check_references(recipe: Recipe, own_keys: set[str], once_used: set[str]) -> None:
     """A section outside the Trainer's has no effect unless something refers to it."""
-    leaves = dict(_leaves(recipe.values, ""))
-    used = {name for value in leaves.values() for name in _REFERENCE.findall(str(value))}
+    used = _references(recipe)
 
     def is_used(key: str) -> bool:
         return any(f"{key}.".startswith(f"{n}.") or n.startswith(f"{key}.") for n in used)
 
     for section in (str(name) for name in recipe.values if name not in SECTIONS):
-        if not is_used(section):
+        if not is_used(section) and section not in {name.split(".")[0] for name in once_used}:
             names = [*SECTIONS, *(name for name in map(str, recipe.values) if is_used(name))]
             hint = suggest(section, names)
             if section in (field.name for field in fields(TrainConfig)):
                 hint = f"Did you mean train.{section}?"
+            elif inner := sorted(key for key in own_keys if key.endswith(f".{section}")):
+                hint = f"Did you mean {inner[0]}?"
             raise recipe.error(section, f"nothing uses the section {section}. {hint}")
         for key in recipe.sources.keys() - own_keys:
             if key.startswith(f"{section}.") and not is_used(key):

@@ -16,11 +16,17 @@ _FLOAT = re.compile(
 _TAG = "tag:yaml.org,2002:"
 
 
+class Empty(dict):
+    """A key with nothing after it, as when all below it is commented out."""
+
+
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
+        if value == "":
+            return "!empty"
         if value == "None":  # as Python users type it
             return f"{_TAG}null"
         for name, pattern in (("int", _INT), ("float", _FLOAT)):
@@ -39,6 +45,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_Loader.add_constructor("!empty", lambda *_: Empty())
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value.replace("_", "")))
 
 

@@ -3,14 +3,18 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainloop.errors import UsageError
 
 IGNORED_LABEL = -100
+# Their mean divides by the sum of the labels' weights.
+_CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -66,17 +70,28 @@ def is_pair(batch: Any) -> bool:
     return isinstance(batch, list | tuple) and len(batch) == 2
 
 
-def default_weight(model: Any, batch: Any) -> int:
-    """The number of terms in the batch's mean loss: its labelled tokens, or its samples."""
+def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
+    """The denominator of the batch's mean loss: its labelled tokens, or its samples."""
     is_mapping = isinstance(batch, Mapping)
     labels = batch.get("labels") if is_mapping else batch[1] if is_pair(batch) else None
     if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.ndim == 0:
         return count_samples(batch)
-    if is_mapping and labels.ndim > 1:
-        name = type(getattr(model, "_orig_mod", model)).__name__
-        if name.endswith(("ForCausalLM", "LMHeadModel")):  # which never predict the first label
-            labels = labels[..., 1:]
-    return int((labels.numpy(force=True) != IGNORED_LABEL).sum())
+    if is_mapping and labels.ndim > 1 and _is_causal(model):
+        labels = labels[..., 1:]  # the first is never predicted
+    option = loss_fn.keywords.get if isinstance(loss_fn, partial) else partial(getattr, loss_fn)
+    labels = labels.numpy(force=True)
+    counted = labels != option("ignore_index", IGNORED_LABEL)
+    kind = getattr(getattr(loss_fn, "func", loss_fn), "__name__", type(loss_fn).__name__)
+    if kind in _CLASS_WEIGHTED and (class_weights := option("weight", None)) is not None:
+        return float(class_weights.numpy(force=True)[labels[counted]].sum())
+    return int(np.count_nonzero(counted))
+
+
+def _is_causal(model: Any) -> bool:
+    """Whether this is, or wraps, one of transformers' left-to-right language models."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    classes = type(getattr(base, "_orig_mod", base)).__mro__
+    return any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in classes)
 
 
 def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:

@@ -1,231 +1,185 @@
-"""The state that samplers, datasets and collate functions hold: generators, counters, lists."""
+"""Saves and restores what a sampler or a stream holds: generators, counters, orders, buffers."""
 
 import copy
-import functools
-import logging
-import types
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from trainloop import rng
-from trainloop.hashing import SCALAR_TYPES, closure_of, content_hash
-from trainloop.state import RunState
+from trainloop.data.search import SHORT, Slot, generators, members_of, slots
+from trainloop.hashing import SCALAR_TYPES, content_hash
 
-_SHORT = 64
-_MAX_DEPTH = 12
-# A larger array is data, not an order. A resume still notices if it was changed in place.
+# More than this is data, not state. A resume in mid-epoch still notices if it was changed.
 _MAX_ARRAY_BYTES = 64 * 2**20
-_NEVER_ENTERED = (type, types.ModuleType, logging.Logger, np.ndarray, Tensor, Optimizer, RunState)
-# These rebuild their generators from a seed and the epoch, and their internals are not ours.
-_SELF_CONTAINED_PACKAGES = ("datasets", "litdata", "multiprocessing", "threading")
-
-
-class Slot(NamedTuple):
-    """A value and where it is held. `owner` is None where it cannot be replaced."""
-
-    path: str
-    owner: dict[Any, Any] | None
-    key: Any
-    value: Any
-
-
-def slots(roots: dict[str, Any], skip: Any = None) -> list[Slot]:
-    """Everything reachable from `roots`, apart from `skip` and the inside of long plain lists."""
-    found: list[Slot] = []
-    entered = {id(skip)}
-
-    def visit(slot: Slot, depth: int) -> None:
-        value = slot.value
-        if isinstance(value, SCALAR_TYPES):
-            found.append(slot)
-        elif id(value) not in entered and depth < _MAX_DEPTH:
-            entered.add(id(value))
-            found.append(slot)
-            owner, members = _members(value)
-            start = len(found)
-            for number, (key, member) in enumerate(members):
-                visit(Slot(f"{slot.path}.{key}", owner, key, member), depth + 1)
-                is_long = isinstance(value, list | tuple | dict) and len(value) > _SHORT
-                if is_long and number == 0 and not _generators(found[start:]):
-                    del found[start:]  # these are samples
-                    break
-
-    for name, root in roots.items():
-        visit(Slot(name, None, name, root), 0)
-    return found
-
-
-def _members(value: Any) -> tuple[dict[Any, Any] | None, Any]:
-    if isinstance(value, _NEVER_ENTERED) or rng.is_generator(value) or _is_trained(value):
-        return None, ()
-    if isinstance(value, dict):
-        return value, value.items()
-    if isinstance(value, list | tuple):
-        return None, enumerate(value)
-    if isinstance(value, functools.partial):
-        return None, enumerate((value.func, value.args, value.keywords))
-    if isinstance(value, types.MethodType):
-        return None, [("self", value.__self__)]
-    if isinstance(value, types.FunctionType):
-        # A closure's lists and dicts are more often results being collected than state.
-        captured = closure_of(value).items()
-        return None, [
-            (name, one) for name, one in captured if rng.is_generator(one) or callable(one)
-        ]
-    attributes = getattr(value, "__dict__", None)
-    if type(value).__module__.partition(".")[0] in _SELF_CONTAINED_PACKAGES:
-        # All but the function that a map-style `datasets.Dataset` applies to its samples.
-        return None, [("transform", (attributes or {}).get("_format_kwargs"))]
-    return (attributes, attributes.items()) if isinstance(attributes, dict) else (None, ())
-
-
-def _is_trained(value: Any) -> bool:
-    """A model or a Trainer that the pipeline refers to. Its state is not the pipeline's."""
-    if isinstance(value, nn.Module):
-        return next(value.parameters(), None) is not None
-    return isinstance(getattr(value, "__dict__", {}).get("state"), RunState)
-
-
-def _generators(found: list[Slot]) -> dict[str, Any]:
-    return {slot.path: slot.value for slot in found if rng.is_generator(slot.value)}
-
-
-def set_epoch(roots: dict[str, Any], epoch: int, skip: Any = None) -> None:
-    """Tell the outermost objects that have `set_epoch`. What they wrap is theirs to tell."""
-    told: tuple[str, ...] = ()
-    for path, _, _, value in slots(roots, skip):
-        if callable(getattr(type(value), "set_epoch", None)) and not path.startswith(told):
-            value.set_epoch(epoch)
-            told += (f"{path}.",)
-
-
-class Reseeder:
-    """Makes the generators held under `roots` follow a stream, as the global ones do."""
-
-    def __init__(self, stream: rng.Stream, roots: dict[str, Any], skip: Any = None) -> None:
-        self._stream, self._roots, self._skip = stream, roots, skip
-        self._generators: dict[str, Any] | None = None
-
-    @property
-    def is_new(self) -> bool:
-        return self._generators is None
-
-    def run(self, counter: int, load: Callable[[], Any]) -> Any:
-        """The first call runs `load` again if it made a generator that was not there before."""
-        if self._generators is None:
-            before = self._generators = self._find()
-            result = self.run(counter, load)
-            self._generators = self._find()
-            if self._generators == before:
-                return result
-        self._stream.use(counter)
-        for path, generator in self._generators.items():
-            rng.reseed(generator, rng.derive(self._stream.seed(counter), path))
-        return load()
-
-    def _find(self) -> dict[str, Any]:
-        return _generators(slots(self._roots, self._skip))
+_MAX_BUFFERED_ITEMS = 100_000
+_COLLECTIONS = (list, deque, set)
+_ABSENT = object()
 
 
 class HeldState:
-    """Saves and restores what has changed under `roots` since this was built."""
+    """Knows what has changed under `roots` since it was built."""
 
-    def __init__(self, roots: dict[str, Any], skip: Any = None) -> None:
-        self._roots, self._skip = roots, skip
-        self._start = {
-            slot.path: _copy(slot.value) for slot in self._slots() if _is_tracked(slot.value)
+    def __init__(self, roots: dict[str, Any], skip: Any = None, thorough: bool = False) -> None:
+        found = slots(roots, skip, thorough)
+        self._slots = {slot.path: slot for slot in found if _is_tracked(slot.value)}
+        self._start = {path: _copy(slot.value) for path, slot in self._slots.items()}
+        owners = {slot.path: members_of(slot.value)[0] for slot in found}
+        self._owners = {
+            path: (owner, set(owner))
+            for path, owner in owners.items()
+            if owner is not None and len(owner) <= 4 * SHORT
         }
 
-    def _slots(self) -> list[Slot]:
-        return slots(self._roots, self._skip)
+    def _current(self) -> Iterator[Slot]:
+        for slot in self._slots.values():
+            owner = slot.owner
+            yield slot if owner is None else slot._replace(value=owner.get(slot.key, _ABSENT))
+        for path, (owner, keys) in self._owners.items():
+            for key in [key for key in owner if key not in keys and isinstance(key, str)]:
+                yield Slot(f"{path}.{key}", owner, key, owner[key])
 
     def changes(self) -> dict[str, Any]:
-        """By path: a generator, an array, a scalar, or a list as its items or their new order."""
-        changes = {}
-        for path, owner, _, value in self._slots():
-            start = self._start.get(path, ...)
-            if rng.is_generator(value):  # always, since it may have been seeded by the OS
-                changes[path] = copy.deepcopy(value)
-            elif not _is_tracked(value) or _is_same(value, start):
+        """By path: the value, or for a reordered list the places that its items started in."""
+        changes, incomplete = {}, set()
+        current = list(self._current())
+        for path, owner, _, value in current:
+            start = self._start.get(path, _ABSENT)
+            # A generator always counts, since the OS may have seeded it.
+            if not rng.is_generator(value) and _is_same(value, start):
                 continue
-            elif not isinstance(value, list):
-                if owner is not None or _is_array(value):
-                    changes[path] = _copy(value)
-            elif all(isinstance(item, int | float) for item in value):
-                changes[path] = list(value)
-            elif isinstance(start, list):
-                places = {id(item): place for place, item in enumerate(start)}
-                if all(id(item) in places for item in value):
-                    changes[path] = {"order": [places[id(item)] for item in value]}
-        return changes
+            if (order := _new_order(value, start)) is not None:
+                changes[path] = {"order": order}
+            elif _is_tracked(value) and _is_data(value):
+                changes[path] = copy.deepcopy(value)
+            else:
+                incomplete.add(id(owner))
+        # Beside a handle or a cache that is not saved, a flag says that it need not be made again.
+        flags = [s.path for s in current if type(s.value) is bool and id(s.owner) in incomplete]
+        return {path: value for path, value in changes.items() if path not in flags}
 
     def restore(self, changes: dict[str, Any], only: Container[str] | None = None) -> None:
-        found = {slot.path: slot for slot in self._slots()}
-        for path, slot in found.items():
+        current = {slot.path: slot for slot in self._current()}
+        for path in changes.keys() - current.keys():
+            parent, _, key = path.rpartition(".")
+            if parent in self._owners:
+                current[path] = Slot(path, self._owners[parent][0], key, _ABSENT)
+        for path, slot in current.items():
             if only is not None and path not in only:
                 continue
-            if path in changes or path in self._start:
-                wanted = changes.get(path, self._start.get(path))
-                if isinstance(wanted, dict):
-                    wanted = [self._start[path][place] for place in wanted["order"]]
-                _assign(slot, wanted)
-            elif slot.owner is not None and (
-                rng.is_generator(slot.value) or isinstance(slot.value, int | float)
-            ):
+            if isinstance(saved := changes.get(path), dict):
+                _assign(slot, [self._start[path][place] for place in saved["order"]])
+            elif path in changes:
+                _assign(slot, copy.deepcopy(saved))
+            elif path in self._start:
+                _assign(slot, _copy(self._start[path]))
+            elif slot.owner is not None and _is_tracked(slot.value):
                 del slot.owner[slot.key]  # made by an iteration that is being taken back
-        for path in changes.keys() - found.keys():
-            parent, _, key = path.rpartition(".")
-            if parent in found and (owner := _members(found[parent].value)[0]) is not None:
-                owner[key] = copy.deepcopy(changes[path])
 
     def reseed_generators(self) -> None:
         # One seed for all: generators that were seeded alike may have to agree.
-        for generator in _generators(self._slots()).values():
+        for generator in generators(list(self._current())).values():
             rng.reseed(generator, 0)
+
+
+class Curriculum:
+    """What is set on a map-style dataset between epochs. What loading changes is left out."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self._roots = roots
+        self._paths: set[str] = set()
+        self.values: dict[str, Any] = {}
+
+    @cached_property
+    def _held(self) -> HeldState:
+        return HeldState(self._roots)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = self._held.changes()
+        yield
+        after = self._held.changes()
+        changed = {
+            path
+            for path in before | after
+            if not rng.is_generator(value := after.get(path, ...))  # those follow the batch
+            and content_hash(value) != content_hash(before.get(path, ...))
+        }
+        if changed:
+            self._paths |= changed
+            self.values = {path: after[path] for path in sorted(self._paths) if path in after}
+
+    def restore(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self._paths |= values.keys()
+        if self._paths:
+            self._held.restore(values, only=self._paths)
 
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, Tensor):
-        is_plain = type(value) is Tensor and value.layout == torch.strided
+        is_plain = type(value) is Tensor and value.layout == torch.strided and value.is_leaf
     else:
         is_plain = type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
     return is_plain and value.nbytes <= _MAX_ARRAY_BYTES
 
 
 def _is_tracked(value: Any) -> bool:
-    return isinstance(value, (*SCALAR_TYPES, list)) or _is_array(value) or rng.is_generator(value)
+    is_simple = isinstance(value, SCALAR_TYPES) or type(value) in _COLLECTIONS
+    return is_simple or _is_array(value) or rng.is_generator(value)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a checkpoint can hold it."""
+    if type(value) in (*_COLLECTIONS, tuple, dict):
+        items = [*value, *value.values()] if type(value) is dict else value
+        if all(type(item) in (int, float) for item in items):
+            return True
+        return len(value) <= _MAX_BUFFERED_ITEMS and all(map(_is_data, items))
+    return _is_tracked(value)
+
+
+def _new_order(value: Any, start: Any) -> list[int] | None:
+    if type(value) is not list or type(start) is not list or not value or type(value[0]) is int:
+        return None
+    places = {id(item): place for place, item in enumerate(start)}
+    return [places[id(item)] for item in value] if all(id(i) in places for i in value) else None
 
 
 def _copy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    return list(value) if isinstance(value, list) else copy.deepcopy(value)
+    return copy.copy(value) if type(value) in _COLLECTIONS else copy.deepcopy(value)
 
 
 def _is_same(value: Any, other: Any) -> bool:
-    if isinstance(value, list) and isinstance(other, list):
+    if type(value) is not type(other):
+        return False
+    if type(value) in (list, deque):
+        pairs = zip(value, other, strict=False)
         return len(value) == len(other) and all(
-            a is b or isinstance(a, SCALAR_TYPES) and a == b
-            for a, b in zip(value, other, strict=True)
+            a is b or type(a) is type(b) and isinstance(a, SCALAR_TYPES) and a == b
+            for a, b in pairs
         )
     return value is other or content_hash(value) == content_hash(other)
 
 
 def _assign(slot: Slot, wanted: Any) -> None:
     """In place where possible, since others may refer to the same object."""
-    value = slot.value
-    if type(value) is type(wanted) and rng.is_generator(value):
+    value, is_alike = slot.value, type(slot.value) is type(wanted)
+    if is_alike and rng.is_generator(value):
         rng.set_state(value, rng.get_state(wanted))
     elif _is_same(value, wanted):
         return
-    elif type(value) is type(wanted) and (
-        isinstance(value, list) or _is_array(value) and value.ndim and value.shape == wanted.shape
+    elif is_alike and type(value) in _COLLECTIONS:
+        value.clear()
+        value.update(wanted) if type(value) is set else value.extend(wanted)
+    elif (
+        is_alike and _is_array(value) and (value.shape, value.dtype) == (wanted.shape, wanted.dtype)
     ):
-        value[:] = wanted
+        value[...] = wanted
     elif slot.owner is not None:
-        slot.owner[slot.key] = _copy(wanted)
+        slot.owner[slot.key] = wanted

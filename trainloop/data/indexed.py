@@ -3,9 +3,9 @@
 import copy
 import operator
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice, tee
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,92 +13,17 @@ from torch.utils import data
 
 from trainloop import distributed, rng
 from trainloop.data import workers
-from trainloop.data.held import HeldState, Reseeder, set_epoch
+from trainloop.data.fetching import BatchMaker, Task
+from trainloop.data.held import Curriculum, HeldState
 from trainloop.data.loader import SeededLoader
 from trainloop.data.order import index_batches, permutation
+from trainloop.data.search import set_epoch
 from trainloop.data.source import PROBE_SEED, Position, Source, Window
 from trainloop.hashing import content_hash
 
 _PROBED_SAMPLES = 4
 # A sampler is always drawn in whole chunks, so its draws do not depend on who asks for them.
 _SAMPLER_CHUNK = 32
-
-
-class Task(NamedTuple):
-    """One batch to load. A probe's task asks for the hash of the samples or of the batch."""
-
-    position: Position
-    number: int
-    keys: list[Any]
-    probe: str | None = None
-
-
-class BatchMaker(data.Dataset):
-    """Loads and collates a batch under that batch's own seeds, in whichever process."""
-
-    def __init__(self, loader: Any, is_batched: bool, seed: int, name: str) -> None:
-        self.dataset, self._is_batched = loader.dataset, is_batched
-        default = data.default_collate if is_batched else data.default_convert
-        self._collate = loader.collate_fn or default
-        self.roots = {"dataset": self.dataset, "collate_fn": self._collate}
-        self._stream, self._tells_epoch = rng.Stream(seed, name), name == "data"
-        self._epoch: int | None = None
-        self._reseeder = Reseeder(self._stream, self.roots)
-        self._can_gather = self._collate is data.default_collate and _is_in_memory(self.dataset)
-
-    def start_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        self._reseeder = Reseeder(self._stream, self.roots)
-        # Evaluation data may wrap the training data, whose epoch it must not disturb.
-        if self._tells_epoch:
-            set_epoch({"dataset": self.dataset}, epoch)
-
-    def __getitem__(self, task: Task) -> Any:
-        if self._can_gather and not task.probe:
-            return _gather(self.dataset, task.keys)
-        if task.position.epoch != self._epoch:
-            self.start_epoch(task.position.epoch)
-        with workers.one_thread():
-            if task.probe:
-                load = self._samples if task.probe == "samples" else self._batch
-                reseeder = Reseeder(rng.Stream(PROBE_SEED), self.roots)
-                return content_hash(reseeder.run(0, lambda: load(task)))
-            return self._reseeder.run(task.number, lambda: self._batch(task))
-
-    def _batch(self, task: Task) -> Any:
-        samples = self._samples(task)
-        return self._collate(samples if self._is_batched else samples[0])
-
-    def _samples(self, task: Task) -> Any:
-        key: Any = task.keys
-        try:
-            if self._is_batched and getattr(self.dataset, "__getitems__", None):
-                return self.dataset.__getitems__(task.keys)
-            samples = []
-            for key in task.keys:
-                samples.append(self.dataset[key])
-            return samples
-        except Exception as error:
-            batch = task.number - task.position.first_number
-            place = f"in batch {batch} of epoch {task.position.epoch}"
-            if task.probe == "samples":
-                place = "in the check of the data before batch 0 of epoch 0"
-            error.add_note(f"while loading sample {key} {place}")
-            raise
-
-
-def _is_in_memory(dataset: Any) -> bool:
-    if type(dataset) is data.Subset:
-        return _is_in_memory(dataset.dataset)
-    return type(dataset) is data.TensorDataset
-
-
-def _gather(dataset: Any, keys: Any) -> list[torch.Tensor]:
-    """What the default collate function makes of these rows, in one operation a tensor."""
-    if type(dataset) is data.Subset:
-        return _gather(dataset.dataset, [dataset.indices[key] for key in keys])
-    rows = torch.from_numpy(np.array(keys, dtype=np.int64))
-    return [tensor[rows] for tensor in dataset.tensors]
 
 
 class _Feed:
@@ -116,23 +41,26 @@ class IndexedSource(Source):
     def __init__(self, loader: Any, seed: int, name: str) -> None:
         batch_sampler = getattr(loader, "batch_sampler", None)
         self._is_batched = loader.batch_size is not None or batch_sampler is not None
-        self._shuffle = _plain_shuffle(loader, name)
+        self._shuffle = _plain_shuffle(loader)
         # None where trainloop computes the order itself.
         self._sampler = None
         if self._shuffle is None:
             self._sampler = batch_sampler if self._is_batched else loader.sampler
         self._sampler_roots = {"sampler": self._sampler}
-        super().__init__(loader, seed, name, HeldState(self._sampler_roots, skip=loader.dataset))
+        held = HeldState(self._sampler_roots, skip=loader.dataset, thorough=True)
+        super().__init__(loader, seed, name, held)
         self.drop_last = self.drop_last or getattr(batch_sampler, "drop_last", False) is True
         self._maker = BatchMaker(loader, self._is_batched, seed, name)
         self._feed = _Feed()
         self._persistent: data.DataLoader | None = None
-        self._dataset_state: HeldState | None = None
-        self._curriculum: dict[str, Any] = {}
-        self._curriculum_paths: set[str] = set()
+        self._curriculum = Curriculum(self._maker.roots)
+
+    def _start_epoch(self, epoch: int, seed: object) -> None:
+        with self._curriculum.watching() if self._maker.tells_epoch else nullcontext():
+            self._maker.start_epoch(epoch, seed)
 
     def _items(self, position: Position, skip: int, seed: object) -> Generator[list[Any]]:
-        self._maker.start_epoch(position.epoch)
+        self._start_epoch(position.epoch, seed)
         if self._sampler is None:
             yield from index_batches(
                 len(self.dataset),
@@ -143,12 +71,12 @@ class IndexedSource(Source):
                 lengths=getattr(self.loader, "lengths", None),
             )
             return
-        set_epoch(self._sampler_roots, position.epoch, skip=self.dataset)
+        own = rng.PrivateGlobals(rng.Stream(seed, self.name, "sampler"), position.epoch)
+        own.run(set_epoch, self._sampler_roots, position.epoch, self.dataset)
         if self.loader.generator is not None:  # as iter(DataLoader) does, so the order is the same
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
-        own = rng.PrivateGlobals(rng.Stream(seed, self.name, "sampler"), position.epoch)
         # Copied at once, since some batch samplers refill the list that they have yielded.
-        batches = (list(k) if self._is_batched else [k] for k in own.run(iter, self._sampler))
+        batches = own.run(map, list if self._is_batched else lambda key: [key], self._sampler)
         while chunk := own.run(list, islice(batches, _SAMPLER_CHUNK)):
             yield from chunk[skip:]
             skip = max(0, skip - len(chunk))
@@ -198,7 +126,7 @@ class IndexedSource(Source):
         keys: list[Any] = []
         if self._sampler is not None:
             self.repeats = content_hash(first) == content_hash(self._first_item() or [])
-            self.shards_itself = len(set(distributed.gather(content_hash(first)))) > 1
+            self.shards_itself = distributed.differs(content_hash(first))
             settings["loader.sampler"] = type(getattr(self._sampler, "sampler", self._sampler))
             keys = first[:1] if self.repeats else []
         elif (lengths := getattr(self.loader, "lengths", None)) is not None:
@@ -210,10 +138,16 @@ class IndexedSource(Source):
         tasks = [Task(Position(), 0, keys, "samples")] * 2 * bool(keys)
         tasks += [Task(Position(), 0, first, "batch")] * 2 * bool(first_start and first)
         # In a worker, if the loader has any: a dataset may open files that must not be forked.
-        hashes = list(self._fetch(iter(tasks), num_workers=1, persistent_workers=False))
+        with self._undone():
+            self._start_epoch(0, PROBE_SEED)
+            hashes = list(self._fetch(iter(tasks), num_workers=1, persistent_workers=False))
         same = list(map(operator.eq, hashes[::2], hashes[1::2]))
         self.repeats = self.repeats and all(same)
         settings["data.fingerprint"] = hashes[0] if keys and same[0] else None
+        # Each process may have been given its own part of the data.
+        declared = getattr(self.dataset, "fingerprint", None)
+        own_data = settings.get("data.length"), settings["data.fingerprint"], str(declared)
+        self.shards_itself |= distributed.differs(own_data)
         return settings
 
     def convert_position(self, batch: int, old_batch_size: int) -> int:
@@ -228,53 +162,30 @@ class IndexedSource(Source):
     def _snapshot(self) -> dict[str, Any]:
         sampler = self._stateful_sampler()
         own_state = None if sampler is None else copy.deepcopy(sampler.state_dict())
-        return super()._snapshot() | {"sampler": own_state}
+        return super()._snapshot() | {"sampler": own_state, "curriculum": self._curriculum.values}
 
     def _rewind(self, snapshot: dict[str, Any]) -> None:
         if snapshot["sampler"] is not None:
             self._stateful_sampler().load_state_dict(copy.deepcopy(snapshot["sampler"]))
         super()._rewind(snapshot)
-
-    def _watch_dataset(self) -> HeldState:
-        self._dataset_state = self._dataset_state or HeldState(self._maker.roots)
-        return self._dataset_state
+        self._curriculum.restore(snapshot["curriculum"])
 
     @contextmanager
     def watching_curriculum(self) -> Iterator[None]:
-        # Only what is set in here counts: what loading changes, such as a cache, must not be saved.
-        before = self._watch_dataset().changes()
-        yield
-        after = self._watch_dataset().changes()
-        for path in before.keys() | after.keys():
-            value = after.get(path, ...)
-            if rng.is_generator(value) or content_hash(value) == content_hash(
-                before.get(path, ...)
-            ):
-                continue
-            self._curriculum_paths.add(path)
+        before = self._curriculum.values
+        with self._curriculum.watching():
+            yield
+        if self._curriculum.values is not before:
             self.close()  # persistent workers hold the old values
-        self._curriculum = {p: after[p] for p in sorted(self._curriculum_paths) if p in after}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"curriculum": self._curriculum}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._curriculum = state["curriculum"]
-        self._curriculum_paths |= self._curriculum.keys()
-        if self._curriculum_paths:
-            self._watch_dataset().restore(self._curriculum, only=self._curriculum_paths)
 
 
-def _plain_shuffle(loader: Any, name: str) -> bool | None:
+def _plain_shuffle(loader: Any) -> bool | None:
     """Whether the order is a plain shuffle or plainly sequential. None if a sampler decides it."""
     if isinstance(loader, SeededLoader):
         return loader.shuffle
     sampler = loader.sampler
     if loader.batch_size is None and loader.batch_sampler is not None:
         return None
-    if isinstance(sampler, data.DistributedSampler) and name != "data" and distributed.size() > 1:
-        return False  # it repeats samples to even out the processes, and they would count twice
     if getattr(sampler, "data_source", None) is not loader.dataset:
         return None
     if type(sampler) is data.RandomSampler:

@@ -54,8 +54,10 @@ class Source(ABC):
         self.drop_last = bool(getattr(loader, "drop_last", False))
         # Whether each process gets other batches from the loader, so that they are not dealt.
         self.shards_itself = False
+        self.shard_lengths: list[Any] = []
         # Whether the same seed gives the same batches.
         self.repeats = True
+        self.holds_iterator = False
         # Cuts epochs short, for `verify`.
         self.step_limit: int | None = None
         self.on_skip: Callable[[int], None] = lambda done: None
@@ -106,11 +108,14 @@ class Source(ABC):
     @property
     def length(self) -> int | None:
         """Batches per epoch over all processes, as far as the loader knows."""
+        if self.shards_itself:
+            if None in self.shard_lengths:
+                return None
+            return distributed.size() * (min if self.drop_last else max)(self.shard_lengths)
         try:
-            length = len(self.loader)
+            return len(self.loader)
         except (TypeError, NotImplementedError):
             return None
-        return length * (distributed.size() if self.shards_itself else 1)
 
     def steps_per_epoch(self, batches_per_step: int) -> int | None:
         if (length := self.length) is None:
@@ -121,6 +126,8 @@ class Source(ABC):
 
     def identify(self, first_start: bool) -> dict[str, Any]:
         """Look at the data, and return the settings that a resume compares."""
+        self.shards_itself = False
+        self.shard_lengths = distributed.gather(self.length)
         with rng.keep_globals():
             settings = self._probe(first_start)
         settings["loader.batch_size"] = getattr(self.loader, "batch_size", None)
@@ -133,18 +140,21 @@ class Source(ABC):
             self._rewind(distributed.gather(self._snapshot())[0])
         return settings
 
-    def _first_item(self) -> Any:
-        """How an epoch would start under a fixed seed. The loader is left as it was."""
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
         before = self._snapshot()
-        self._held.reseed_generators()
         try:
-            with closing(self._items(Position(), 0, PROBE_SEED)) as items:
-                for item in items:
-                    return item
+            yield
         finally:
+            self.abandon_epoch()
             self._rewind(before)
-        # One of several processes may have an empty shard.
-        return None
+
+    def _first_item(self) -> Any:
+        """How an epoch would start under a fixed seed. None for a process with an empty shard."""
+        with self._undone():
+            self._held.reseed_generators()
+            with closing(self._items(Position(), 0, PROBE_SEED)) as items:
+                return next(items, None)
 
     def take(self, position: Position, batches_per_step: int) -> Window:
         """The next update's batches."""
@@ -153,9 +163,11 @@ class Source(ABC):
         window = self._newest = next(self._windows, None) or Window([], [], 0, True)
         self._taken += window.size
         if self.shards_itself:
-            size, ended = distributed.total([window.size, window.is_last])
-            needed = 1 if self.drop_last and self.is_training else distributed.size()
-            window = window._replace(size=int(size), is_last=ended >= needed)
+            size, ended, idle = distributed.total([window.size, window.is_last, not window.size])
+            is_last = ended >= (1 if self.drop_last else distributed.size())
+            window = window._replace(
+                size=0 if idle and self.drop_last else int(size), is_last=is_last
+            )
         if window.size == 0:
             raise UsageError(self.why_empty(batches_per_step, position.epoch))
         if window.is_last:
@@ -228,22 +240,19 @@ class Source(ABC):
         problem = f"the {'training' if self.is_training else 'evaluation'} loader has no batch"
         if self.drop_last:
             return (
-                f"{problem} left once drop_last has dropped what does not fill an update of "
+                f"{problem} left{' on some process' * self.shards_itself} once drop_last has "
+                "dropped what does not fill an update of "
                 f"{batches_per_step} batches. Use more data, smaller batches or drop_last=False."
             )
         return f"{problem}: its data is empty."
 
     def one_pass(self) -> Generator[Window]:
         """The same whole pass every time, as for an evaluation."""
-        before = self._snapshot()
         self.drop_last = False  # a short batch may be dropped, but not for the sake of a window
-        try:
+        with self._undone():
             while not (window := self.take(Position(), distributed.size())).is_last:
                 yield window
             yield window
-        finally:
-            self.abandon_epoch()
-            self._rewind(before)
 
     def preview(self) -> Iterator[Any]:
         """The first epoch's batches, all on this process, sparing the caller's generators."""

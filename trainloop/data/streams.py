@@ -5,6 +5,8 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
+from io import IOBase
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,7 +15,9 @@ from torch.utils import data
 from trainloop import distributed, rng
 from trainloop.data import libraries, workers
 from trainloop.data.batches import map_tensors
-from trainloop.data.held import HeldState, Reseeder, set_epoch, slots
+from trainloop.data.held import HeldState
+from trainloop.data.reseeding import Reseeder
+from trainloop.data.search import set_epoch, slots
 from trainloop.data.source import Position, Source, Window
 from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
@@ -40,7 +44,8 @@ class StreamSource(Source):
 
     def _items(self, position: Position, skip: int, seed: object) -> Generator[Item]:
         if self.is_training:
-            set_epoch(self._roots, position.epoch)
+            own = rng.PrivateGlobals(rng.Stream(seed, "set_epoch"), position.epoch)
+            own.run(set_epoch, self._roots, position.epoch)
         cursor = self._place().get("cursor") if skip and self._may_seek else None
         with closing(self._read(position, copy.deepcopy(cursor), seed)) as items:
             if cursor is None:
@@ -74,18 +79,20 @@ class StreamSource(Source):
     def _probe(self, first_start: bool) -> dict[str, Any]:
         settings = {"loader.num_workers": getattr(self.loader, "num_workers", None)}
         declared = getattr(self.dataset, "shards_itself", None)
-        if any(isinstance(slot.value, Iterator) for slot in slots(self._roots)):
-            # Looking at a one-shot iterator would use up its first batches.
+        iterators = [slot.value for slot in slots(self._roots) if isinstance(slot.value, Iterator)]
+        # A dataset that is its own iterator starts anew on each iter(), or fails in epoch 1.
+        self.holds_iterator = any(not isinstance(one, data.Dataset | IOBase) for one in iterators)
+        if iterators:  # a look at one would use up its first batches
             if declared is None and distributed.size() > 1:
                 raise UsageError(
                     "an iterator can be read only once, so trainloop cannot see whether each "
-                    "process gets other batches from it. Set `shards_itself` on the dataset."
+                    "process gets other batches from it. Wrap it in an IterableDataset with "
+                    "`shards_itself = True` or `False`."
                 )
             differs = False
         else:
             first, again = self._mark(self._first_item()), self._mark(self._first_item())
-            self.repeats = first == again
-            differs = len(set(distributed.gather(first))) > 1
+            self.repeats, differs = first == again, distributed.differs(first)
             settings["data.fingerprint"] = first if self.repeats else None
         self.shards_itself = distributed.size() > 1 and (differs if declared is None else declared)
         return settings | {"data.length": self.length}
@@ -102,6 +109,8 @@ class _Reader(data.IterableDataset):
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         default = data.default_convert if loader.batch_size is None else data.default_collate
         self._collate = loader.collate_fn or default
+        self._collating = source.collating
+        self._shard = distributed.rank() if source.shards_itself else 0
         self._can_seek = libraries.can_seek(self.dataset)
         self._cursors = cursor["workers"] if cursor else {}
         self._carried = source.carried if loader.persistent_workers else None
@@ -118,8 +127,12 @@ class _Reader(data.IterableDataset):
         dataset = self.dataset if state is None else libraries.seek(self.dataset, state)
         stream = rng.Stream(*self._key, "stream", worker)
         own = rng.PrivateGlobals(stream, self._position.first_number)
-        collating = Reseeder(rng.Stream(*self._key), {"collate": self._collate}, skip=self.dataset)
-        iterator = own.run(iter, dataset)
+        if info and not self._can_seek:  # worker_init_fn may have seeded the workers to agree
+            own.adopt_current()
+        batch_stream = rng.Stream(*self._key, "collate", self._shard)
+        self._collating.search()
+        # Through `map`, since islice calls iter() again, which restarts some datasets.
+        iterator, is_first = own.run(map, lambda sample: sample, dataset), True
         while True:
             number = self._position.first_number + done * count + worker
             if self._can_seek:  # no replay will bring the global generators here
@@ -128,18 +141,19 @@ class _Reader(data.IterableDataset):
                 samples = own.run(list, itertools.islice(iterator, self._batch_size or 1))
                 if len(samples) < (self._batch_size if self._drop_last else 1):
                     break
-                batch = self._make_batch(collating, number, samples)
+                collate = partial(self._make_batch, samples, is_first)
+                batch, is_first = self._collating.run(batch_stream, number, collate), False
             done += 1
             cursor = (done, copy.deepcopy(dataset.state_dict())) if self._can_seek else None
             yield worker, cursor, [batch]
         yield worker, held and held.changes(), []
 
-    def _make_batch(self, collating: Reseeder, number: int, samples: list[Any]) -> Any:
-        if self._batch_size is None:
-            samples = map_tensors(samples[0], Tensor.clone)  # the stream may reuse its buffers
-        if collating.is_new:  # it may run twice, and collate functions edit their samples
-            return collating.run(number, lambda: self._collate(copy.deepcopy(samples)))
-        return collating.run(number, lambda: self._collate(samples))
+    def _make_batch(self, samples: list[Any], is_first: bool) -> Any:
+        if is_first:  # it is collated twice if that makes a generator, and collating edits samples
+            samples = copy.deepcopy(samples)
+        if self._batch_size is None:  # the stream may reuse its buffers
+            return self._collate(map_tensors(samples[0], Tensor.clone))
+        return self._collate(samples)
 
 
 class DatasetStream(StreamSource):
@@ -148,6 +162,7 @@ class DatasetStream(StreamSource):
     def __init__(self, loader: Any, seed: int, name: str) -> None:
         roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         super().__init__(loader, seed, name, roots)
+        self.collating = Reseeder({"collate_fn": loader.collate_fn}, skip=loader.dataset)
         # Workers start anew for each epoch. With persistent_workers they carry their state over.
         self.carried: dict[int, Any] = {}
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainloop.checkpoint.optimizers import set_groups
 from trainloop.config import TrainConfig
 from trainloop.errors import UsageError
 from trainloop.replicas import refuse_sharded
@@ -67,9 +68,8 @@ class SchedulerFactory:
 
     def __call__(self, length: int | None) -> Any:
         if self._built is not None:
-            self._optimizer.param_groups[: len(self._untouched_groups)] = map(
-                dict, self._untouched_groups
-            )
+            added = self._optimizer.param_groups[len(self._untouched_groups) :]
+            set_groups(self._optimizer, [*map(dict, (*self._untouched_groups, *added))])
         if self._length_argument is None:
             return self._build(self._optimizer)
         if length is None:

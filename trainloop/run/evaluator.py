@@ -1,6 +1,7 @@
 """Sets the stage for an evaluation, and leaves no trace of it."""
 
 import copy
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from trainloop.checkpoint.capture import Capture
 from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
 from trainloop.checkpoint.restore import Restore
 from trainloop.data.opening import open_source
+from trainloop.data.search import unsharded
 from trainloop.data.source import Source
 from trainloop.errors import UsageError
 from trainloop.evaluation import eval_mode
@@ -44,7 +46,8 @@ class Evaluator:
                 source = open_source(loader, self._trainer.config.seed, "eval")
                 source.step_limit = self.step_limit
                 if distributed.size() > 1:
-                    source.identify(first_start=False)
+                    with unsharded(loader):
+                        source.identify(first_start=False)
                 self._sources[id(loader), name] = source
             sources[f"{name}/" if name else ""] = source
         return sources
@@ -73,7 +76,10 @@ class Evaluator:
                 holdings = Holdings(trainer)
             stack.enter_context(run.state.rng.undone())
             stack.enter_context(eval_mode(holdings.modules.values()))
-            yield self.sources(trainer.eval_loader if loaders is None else loaders)
+            loaders = trainer.eval_loader if loaders is None else loaders
+            if distributed.size() > 1:
+                stack.enter_context(unsharded(loaders))
+            yield self.sources(loaders)
 
     @contextmanager
     def _visiting(self, checkpoint: Checkpoint) -> Iterator[None]:
@@ -84,6 +90,9 @@ class Evaluator:
         present, position = now.contents(copies=True), state.to_json()
         saved = contents.read(checkpoint)
         changed = settings.differences(checkpoint.manifest["settings"], origin.settings)
+        for key, (old, new) in changed.items():
+            if key.startswith("model.") and distributed.is_main():
+                print(f"Note: {key} was {old} in training, and is {new} here.", file=sys.stderr)
         try:
             own = saved.processes[distributed.rank() % len(saved.processes)]
             Restore(origin, device, changed, to_train=False).apply(saved, own)

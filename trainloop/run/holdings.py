@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from trainloop import distributed, replicas
+from trainloop.checkpoint.contents import join
 from trainloop.checkpoint.origin import Origin
 from trainloop.config import TrainConfig
 from trainloop.data.loader import SeededLoader
+from trainloop.data.search import slots
 from trainloop.errors import UsageError
 from trainloop.reporting.log_files import Writer
 from trainloop.rng import RngStreams
@@ -23,10 +25,9 @@ if TYPE_CHECKING:
     from trainloop.trainer import Trainer
 
 _MACHINERY = ("config", "device", "state", "loader", "eval_loader", "transient", "_run", "_update")
-_NOT_STATE = (
-    *(TrainConfig, RunState, RngStreams, Writer, logging.Logger),
-    *(SeededLoader, DataLoader, Dataset),
-)
+_NOT_STATE = (TrainConfig, RunState, RngStreams, Writer, logging.Logger, SeededLoader, DataLoader)
+# Each call notes its padding and truncation on these, and no later call depends on that.
+_TOKENIZERS = {"PreTrainedTokenizerBase", "ProcessorMixin"}
 _SEARCHED_ITEMS = 256
 
 
@@ -37,8 +38,18 @@ def transient_names(trainer: "Trainer") -> set[str]:
 
 
 def record_origin(trainer: "Trainer") -> Origin:
-    left_out = {*_MACHINERY, *transient_names(trainer)}
-    return Origin(trainer, trainer.state.rng.generators, left_out, _NOT_STATE)
+    left_out = {f"trainer.{name}" for name in _MACHINERY}
+    for first, dot, rest in (name.partition(".") for name in transient_names(trainer)):
+        left_out.add(join("trainer", first) + dot + rest)
+    pipeline = slots({"train": trainer.loader, "eval": trainer.eval_loader})
+    datasets = {id(slot.value) for slot in pipeline if isinstance(slot.value, Dataset)}
+
+    def is_ignored(value: Any) -> bool:
+        if value is trainer or id(value) in datasets or isinstance(value, _NOT_STATE):
+            return True
+        return any(kind.__name__ in _TOKENIZERS for kind in type(value).__mro__)
+
+    return Origin(trainer, trainer.state.rng.generators, left_out, is_ignored)
 
 
 class Holdings:
@@ -55,6 +66,15 @@ class Holdings:
         groups: list[Iterable[Tensor]] = [module.parameters() for module in self.modules.values()]
         groups += [self._loose, *map(parameters_of, self.optimizers)]
         return list({id(parameter): parameter for group in groups for parameter in group}.values())
+
+    def trained(self) -> list[Tensor]:
+        """The tensors that no checkpoint may hold a value in that is not finite."""
+        layers = [layer for module in self.modules.values() for layer in module.modules()]
+        statistics = [
+            layer._buffers.get(f"running_{n}") for layer in layers for n in ("mean", "var")
+        ]
+        optimized = [p for one in self.optimizers for p in parameters_of(one) if p.requires_grad]
+        return [one for one in (*optimized, *statistics) if one is not None and not is_lazy(one)]
 
     def buffers(self) -> list[Tensor]:
         """Those of modules without parameters, such as metrics, stay each process's own."""

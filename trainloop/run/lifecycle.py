@@ -12,6 +12,7 @@ from trainloop.checkpoint import files, logs
 from trainloop.checkpoint.folder import Checkpoint, RunFolder
 from trainloop.checkpoint.origin import Origin
 from trainloop.data.opening import open_source
+from trainloop.data.search import unsharded
 from trainloop.data.source import Position, Window
 from trainloop.errors import Diverged, Interrupted, ResumeError, SaveError, UsageError
 from trainloop.reporting.console import Progress, say
@@ -22,7 +23,7 @@ from trainloop.run.evaluator import Evaluator
 from trainloop.run.holdings import Holdings, record_origin
 from trainloop.run.resuming import Changes, Request
 from trainloop.stopping import Stopper
-from trainloop.update import clear_gradients, forbid_direct_steps
+from trainloop.update import LossScaler, clear_gradients, forbid_direct_steps
 
 if TYPE_CHECKING:
     from trainloop.trainer import Trainer
@@ -95,6 +96,10 @@ class Run:
             raise UsageError("give either --resume-from or --restart, not both")
         if request.restart and self.origin is not None:
             raise ResumeError("this Trainer has already trained: build a new one to restart")
+        if not isinstance(trainer.scaler, LossScaler | None):
+            raise UsageError(
+                'self.scaler is trainloop\'s own: remove yours, and set precision="fp16"'
+            )
         if trainer.config.monitor and trainer.eval_loader is None:
             raise UsageError("train.monitor needs an eval_loader")
         building.check_scheduler(trainer.scheduler, trainer.config)
@@ -107,18 +112,23 @@ class Run:
             runtime.adopt_thread_count(start.manifest["environment"]["threads"])
         elif self._is_torn:
             raise ResumeError("this Trainer failed half-way with no checkpoint: build a new one")
-        self._holdings = holdings = Holdings(trainer)
+        self.holdings = holdings = Holdings(trainer)
         holdings.prepare()
         size = self._plan(start)
         origin = self.origin or record_origin(trainer)
-        description = {
+        description: dict[str, Any] = {
             "settings": resuming.config_settings(config, size) | self._identify() | origin.settings,
             "origin": origin.identity,
             "environment": runtime.describe(config, trainer.device, holdings.modules.values()),
         }
         changes, notes = distributed.on_main(
-            lambda: resuming.check(start, description, state, config, request.allowed)
+            lambda: resuming.check(start, description, state, config, request.allowed, origin)
         )
+        if start and "initial_weights" not in request.allowed:  # those of the run's first start
+            first = start.manifest["origin"].get("initial_weights")
+            description["origin"] = origin.identity | {"initial_weights": first}
+        if start and self.origin:
+            notes.append("Note: the checkpoint replaces whatever was set on this Trainer since.")
         if self.origin and any(not key.startswith(("train.", "eval_")) for key in changes):
             raise ResumeError("this Trainer has already trained: build a new one to change it")
         if start:
@@ -136,7 +146,7 @@ class Run:
         self.checkpointer = saving.Checkpointer(self, origin, description, start)
         stack.push(lambda kind, *_: self.checkpointer.close(cancel=kind is KeyboardInterrupt))
         self.progress = stack.enter_context(closing(Progress("step", state.step, self.total_steps)))
-        if trainer.scaler or distributed.size() > 1:
+        if trainer.scaler or trainer.scheduler or config.clip_grad_norm or distributed.size() > 1:
             stack.enter_context(forbid_direct_steps(holdings.optimizers, lambda: trainer._update))
         self._parameters, self._first_step = holdings.parameters(), state.step
         self._syncs_buffers = distributed.size() > 1 and bool(holdings.buffers())
@@ -151,7 +161,7 @@ class Run:
         if self._data_settings is None:
             self._data_settings = resuming.data_settings(self.data, first_start=start is None)
         planning.check_data(config, self.data, size)
-        modules = self._holdings.modules.values()
+        modules = self.holdings.modules.values()
         planning.check_dealing(
             self.data, size, modules, self.has_custom_step, is_first_start=not earlier
         )
@@ -162,12 +172,13 @@ class Run:
         return size
 
     def _identify(self) -> dict[str, Any]:
-        found = dict(self._data_settings or {})
+        found, loaders = dict(self._data_settings or {}), self.trainer.eval_loader
         if self.trainer.config.monitor:  # the evaluation data then decides what is best
-            for prefix, source in self.evaluator.sources(self.trainer.eval_loader).items():
-                for key, value in resuming.data_settings(source, first_start=False).items():
-                    if key.startswith("data."):
-                        found[f"eval_{key}.{prefix}".rstrip("./")] = value
+            with unsharded(loaders):
+                for prefix, source in self.evaluator.sources(loaders).items():
+                    for key, value in resuming.data_settings(source, first_start=False).items():
+                        if key.startswith("data."):
+                            found[f"eval_{key}.{prefix}".rstrip("./")] = value
         return found
 
     def _rewind_folder(self, start: Checkpoint | None, request: Request, changes: Changes) -> None:
@@ -176,6 +187,8 @@ class Run:
         with files.explaining_failure(self.folder.path):
             if aside := self.folder.rewind_to(start):
                 say(f"What came after this point is kept in {aside}.")
+            if self.state.best and "best" not in self.folder.pointers():
+                say(f"The best checkpoint so far, of step {self.state.best['step']}, is gone.")
             if aside or not (self.state.finished and self.folder.status == "finished"):
                 details = {"from": start and start.path.name, "changes": changes}
                 self.folder.record("running", step=self.state.step, **details, **request.describe())
@@ -194,7 +207,7 @@ class Run:
         state = self.state
         clear_gradients(self._parameters)
         if self._syncs_buffers:
-            replicas.copy_from_main(self._holdings.buffers())
+            replicas.copy_from_main(self.holdings.buffers())
         self.meter.count_step()
         self.progress.move_to(state.step)
         if state.step == self._first_step + 1:

@@ -28,7 +28,8 @@ def opening(run: "Run", start: Checkpoint | None, changes: Changes, notes: list[
     if distributed.size() > 1:
         amount += f" over {distributed.size()} processes"
         amount += " (each with its own shard)" if run.data.shards_itself else ""
-    say(f"{f'{steps} updates' if steps else 'Updates'} of {amount}, on {run.trainer.device.type}.")
+    updates = f"{steps} updates" if steps and steps > 1 else "Updates"
+    say(f"{updates} of {amount}, on {run.trainer.device.type}.")
     for key, (old, new) in changes.items():
         say(f"Changed: {key} {old} -> {new}")
     for note in notes:

@@ -1,9 +1,8 @@
 """What can be known of a run before it starts: its length, and why it could not work."""
 
-import inspect
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torch import nn
@@ -36,13 +35,15 @@ def schedule_length(config: TrainConfig, data: Source, batches_per_step: int) ->
 def check_data(config: TrainConfig, data: Source, batches_per_step: int) -> None:
     if data.steps_per_epoch(batches_per_step) == 0 and not data.shards_itself:
         raise UsageError(data.why_empty(batches_per_step))
-    is_one_shot = inspect.isgenerator(data.loader) or (
-        hasattr(data.loader, "__next__") and not hasattr(data.loader, "__dict__")
-    )
-    if is_one_shot and (config.epochs or 1) > 1:
-        raise UsageError(
-            f"an iterator can be read only once, and train.epochs is {config.epochs}. Pass "
-            "something that starts anew on each iter(), such as a list or an IterableDataset."
+    if data.holds_iterator and config.epochs != 1:
+        if config.epochs and isinstance(data.loader, Iterator):
+            raise UsageError(
+                f"an iterator can be read only once, and train.epochs is {config.epochs}. Pass "
+                "something that starts anew on each iter(), such as a list or an IterableDataset."
+            )
+        say(
+            "Warning: the loader holds an iterator, whose position cannot be saved, so only the "
+            "first epoch can resume exactly. Make the iterator inside __iter__."
         )
     if not data.repeats:
         say(
@@ -73,7 +74,7 @@ def check_dealing(
         return
     sizes = [size]
     if not data.drop_last:
-        is_even = len(set(distributed.gather(data.length))) == 1
+        is_even = len(set(data.shard_lengths)) == 1
         sizes.append(data.length % size if data.length and is_even else 1)
     if any(count % processes if is_synced else 0 < count < processes for count in sizes):
         raise UsageError(

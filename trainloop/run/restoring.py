@@ -59,7 +59,7 @@ def _per_process_names(parts: list[dict[str, Any]]) -> set[str]:
 
 def apply(run: "Run", origin: Origin, loaded: Loaded, changes: Changes) -> None:
     saved = loaded.checkpoint.manifest
-    changed = changes.keys() | loaded.left_fresh
+    changed = {key: old for key, (old, _) in changes.items()} | dict.fromkeys(loaded.left_fresh)
     Restore(origin, run.trainer.device, changed).apply(loaded.contents, loaded.own)
     run.meter.load(saved["logs"]["means"])
     run.state.load_json(copy.deepcopy(saved["state"]))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from trainloop.checkpoint import settings
 from trainloop.checkpoint.folder import Checkpoint, RunFolder, is_restarted_job, open_checkpoint
+from trainloop.checkpoint.origin import Origin
 from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.errors import ResumeError
@@ -63,11 +64,12 @@ def data_settings(source: Source, first_start: bool) -> dict[str, Any]:
 
 
 def _check_settings(
-    start: Checkpoint, now: dict[str, Any], environment: dict[str, Any], allowed: Collection[str]
+    start: Checkpoint, now: dict[str, Any], allowed: Collection[str], origin: Origin
 ) -> Changes:
     """The allowed changes. Any other is refused."""
-    changes = settings.differences(start.manifest["settings"], now)
-    moved = settings.differences(start.manifest["environment"], environment)
+    changes = settings.differences(start.manifest["settings"], now["settings"])
+    changes = {key: pair for key, pair in changes.items() if not origin.is_left_out(key)}
+    moved = settings.differences(start.manifest["environment"], now["environment"])
     if moved.keys() - {"processes", "threads", "device", "cpu", "compile", "deterministic"}:
         changes = {k: pair for k, pair in changes.items() if not settings.is_new_or_gone(k, *pair)}
     if "train.monitor" in changes:  # the rest comes and goes with it
@@ -114,11 +116,12 @@ def check(
     state: RunState,
     config: TrainConfig,
     allowed: Collection[str],
+    origin: Origin,
 ) -> tuple[Changes, list[str]]:
     """Refuse the resume, or return the allowed changes and what else to tell the user."""
     if start is None:
         return {}, []
-    changes = _check_settings(start, now["settings"], now["environment"], allowed)
+    changes = _check_settings(start, now, allowed, origin)
     saved = copy.copy(state)
     saved.load_json(start.manifest["state"])
     is_finished = saved.is_over(config) and not saved.evaluation_cut

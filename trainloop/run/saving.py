@@ -12,9 +12,7 @@ from trainloop.checkpoint import contents, files, logs, saver
 from trainloop.checkpoint.capture import Capture
 from trainloop.checkpoint.deferring import FrozenWeights
 from trainloop.checkpoint.folder import Checkpoint
-from trainloop.checkpoint.manifest import MODEL_FILE
 from trainloop.checkpoint.origin import Origin
-from trainloop.checkpoint.weights import plain
 from trainloop.config import TrainConfig, is_due
 from trainloop.errors import UsageError
 from trainloop.hashing import content_hash
@@ -98,7 +96,7 @@ class Checkpointer:
         )
         found.own["data"] = self._run.data.state_dict()
         whole = found.contents() if distributed.is_main() else contents.Contents()
-        if not is_alone and len(set(distributed.gather(content_hash(found.own)))) > 1:
+        if not is_alone and distributed.differs(content_hash(found.own)):
             whole.processes = distributed.gather(found.own)
         return contents.encode(whole, [state.epoch, state.step, state.batch, state.total_batches])
 
@@ -140,7 +138,7 @@ class Checkpointer:
             overlapped = run.trainer.optimizer if may_defer and self._can_overlap() else None
             self._saver.start(
                 saver.Job(
-                    record, text, tables, is_safety, self._trained(), overlapped, self._frozen
+                    record, text, tables, is_safety, self._trained(tables), overlapped, self._frozen
                 )
             )
         self._saved_at = self._progress()
@@ -152,9 +150,9 @@ class Checkpointer:
         is_torchs = type(trainer.optimizer).__module__.startswith("torch.optim.")
         return is_torchs and trainer.device.type == "cpu" and not self._run.has_custom_step
 
-    def _trained(self) -> list[str]:
-        parameters = self._run.trainer.model.named_parameters()
-        return [plain(name) for name, parameter in parameters if parameter.requires_grad]
+    def _trained(self, tables: saver.Tables) -> list[tuple[str, str]]:
+        places = {tensor.data_ptr() for tensor in self._run.holdings.trained()}
+        return [(f, n) for f in tables for n, one in tables[f].items() if one.data_ptr() in places]
 
     def collect(self, wait: bool) -> None:
         """Raises the error of a background save."""
@@ -176,7 +174,7 @@ class Checkpointer:
         if newest and self._saved_at == self._progress():
             return newest.path, newest.digest
         text, tables = self._encode()
-        saver.check_finite(tables.get(MODEL_FILE, {}), self._trained(), self._state.step)
+        saver.check_finite(tables, self._trained(tables), self._state.step)
         return None, distributed.on_main(lambda: saver.digest(text, tables))
 
     def close(self, cancel: bool) -> None:

@@ -1,7 +1,7 @@
 """Trains straight through, trains again with stops, and compares the two."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -19,7 +19,7 @@ class Inexact(AssertionError):
 def assert_resumes_exactly(
     build: Callable[[], "Trainer"],
     *,
-    stops: Iterable[int] | Literal["every"] | None = None,
+    stops: Sequence[int] | Literal["every"] | None = None,
     shorten: bool = True,
     fresh_processes: bool = True,
     processes: int = 1,
@@ -41,6 +41,8 @@ def assert_resumes_exactly(
         reference = train("reference", end)
         places = reference[0].places
         last = max(places)
+        if stops not in (None, "every") and (late := [s for s in stops or () if int(s) >= last]):
+            raise ValueError(f"cannot stop at step {late[0]} in a run of {last} steps")
         if stops is None:
             boundary = next((step for step in places if step and places[step][1] == 0), last // 2)
             stops = boundary - 1, boundary, boundary + 1

@@ -1,0 +1,98 @@
+"""Loads one batch of a map-style dataset."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from trainloop import rng
+from trainloop.data import workers
+from trainloop.data.reseeding import Reseeder
+from trainloop.data.search import epoch_listeners, set_epoch
+from trainloop.data.source import PROBE_SEED, Position
+from trainloop.hashing import content_hash
+
+
+class Task(NamedTuple):
+    """One batch to load. A probe's task asks for the hash of the samples or of the batch."""
+
+    position: Position
+    number: int
+    keys: list[Any]
+    probe: str | None = None
+
+
+class BatchMaker(data.Dataset):
+    """Loads and collates a batch under that batch's own seeds, in whichever process."""
+
+    def __init__(self, loader: Any, is_batched: bool, seed: int, name: str) -> None:
+        self.dataset, self._is_batched = loader.dataset, is_batched
+        default = data.default_collate if is_batched else data.default_convert
+        self._collate = loader.collate_fn or default
+        self.roots = {"dataset": self.dataset, "collate_fn": self._collate}
+        self._stream = rng.Stream(seed, name)
+        self._reseeder = Reseeder(self.roots)
+        # Evaluation data may wrap the training data, whose epoch it must not disturb.
+        self.tells_epoch = name == "data" and bool(epoch_listeners({"dataset": self.dataset}))
+        self._epoch: int | None = None
+        self._process: int | None = None
+        self._can_gather = self._collate is data.default_collate and _is_in_memory(self.dataset)
+
+    def start_epoch(self, epoch: int, seed: object) -> None:
+        self._epoch, self._seed, self._process = epoch, seed, None
+        if self.tells_epoch:
+            self._reseeder.seed(rng.Stream(seed, "set_epoch"), epoch)
+            set_epoch({"dataset": self.dataset}, epoch)
+
+    def __getitem__(self, task: Task) -> Any:
+        if self._can_gather and not task.probe:
+            return _gather(self.dataset, task.keys)
+        if task.position.epoch != self._epoch:  # in a persistent worker
+            self.start_epoch(task.position.epoch, self._seed)
+        if self._process != os.getpid():  # set_epoch or worker_init_fn may have made generators
+            self._process = os.getpid()
+            self._reseeder.search()
+        with workers.one_thread():
+            if task.probe:
+                load = self._samples if task.probe == "samples" else self._batch
+                return content_hash(
+                    self._reseeder.run(rng.Stream(PROBE_SEED), 0, lambda: load(task))
+                )
+            return self._reseeder.run(self._stream, task.number, lambda: self._batch(task))
+
+    def _batch(self, task: Task) -> Any:
+        samples = self._samples(task)
+        return self._collate(samples if self._is_batched else samples[0])
+
+    def _samples(self, task: Task) -> Any:
+        key: Any = task.keys
+        try:
+            if self._is_batched and getattr(self.dataset, "__getitems__", None):
+                return self.dataset.__getitems__(task.keys)
+            samples = []
+            for key in task.keys:
+                samples.append(self.dataset[key])
+            return samples
+        except Exception as error:
+            batch = task.number - task.position.first_number
+            place = f"in batch {batch} of epoch {task.position.epoch}"
+            if task.probe == "samples":
+                place = "in the check of the data before batch 0 of epoch 0"
+            error.add_note(f"while loading sample {key} {place}")
+            raise
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    if type(dataset) is data.Subset:
+        return _is_in_memory(dataset.dataset)
+    return type(dataset) is data.TensorDataset
+
+
+def _gather(dataset: Any, keys: Any) -> list[torch.Tensor]:
+    """What the default collate function makes of these rows, in one operation a tensor."""
+    if type(dataset) is data.Subset:
+        return _gather(dataset.dataset, [dataset.indices[key] for key in keys])
+    rows = torch.from_numpy(np.array(keys, dtype=np.int64))
+    return [tensor[rows] for tensor in dataset.tensors]
