@@ -19,6 +19,8 @@ from trainloop.errors import Interrupted, ProcessFailed, TrainloopError
 T = TypeVar("T")
 _sessions = itertools.count()
 _host_group: Any = None
+# Known once joined. Each step asks for it several times.
+_size = 0
 
 
 def rank() -> int:
@@ -26,6 +28,10 @@ def rank() -> int:
 
 
 def size() -> int:
+    return _size or _count_processes()
+
+
+def _count_processes() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
 
 
@@ -36,8 +42,9 @@ def is_main() -> bool:
 
 def join() -> None:
     """Connect to the other processes that torchrun started."""
-    global _host_group
-    if size() == 1 or _host_group is not None and dist.is_initialized():
+    global _host_group, _size
+    _size = _count_processes()
+    if _size == 1 or _host_group is not None and dist.is_initialized():
         return
     if not dist.is_initialized():
         store, own_rank, processes = next(dist.rendezvous("env://"))

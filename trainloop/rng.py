@@ -48,8 +48,8 @@ class Stream:
         # All three are Mersenne Twisters, so each gets a seed of its own.
         seed = self.seed(counter)
         torch.default_generator.manual_seed(seed)
-        np.random.seed(self.seed(counter, 1) % 2**32)
-        random.seed(self.seed(counter, 2))
+        np.random.seed((seed + self._stride) % 2**32)
+        random.seed((seed + 2 * self._stride) % 2**63)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
         elif _HAS_MPS and torch.utils.data.get_worker_info() is None:

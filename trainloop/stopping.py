@@ -46,6 +46,13 @@ class Stopper:
     def agree(self, stop_requested: bool = False) -> bool:
         """Update the flags from all processes. Returns whether any called `Trainer.stop`."""
         now = clock()
+        self.save_due = False
+        if (
+            distributed.size() == 1
+            and not self._received
+            and now < min(self._deadline, self._next_save)
+        ):
+            return stop_requested
         own = [number in self._received for number in STOP_SIGNALS]
         own += [now >= self._deadline, now >= self._next_save, stop_requested]
         *reasons, save_due, any_requested = distributed.total(own)

@@ -18,6 +18,7 @@ from trainloop.data.batches import count_samples, default_loss, default_weight, 
 from trainloop.data.source import Source, Window
 from trainloop.errors import UsageError, suggest
 from trainloop.reporting.console import format_values, say
+from trainloop.reporting.meter import frozen_number
 from trainloop.rng import RngStreams
 from trainloop.run import building
 from trainloop.run.lifecycle import Run
@@ -121,7 +122,7 @@ class Trainer:
             if norm is not None:
                 self._note("finite", "gradient norm", norm)
             if optimizer is self.optimizer:
-                self._note("newest", "lr", optimizer.param_groups[0]["lr"])
+                self._note("newest", "lr", frozen_number("lr", optimizer.param_groups[0]["lr"]))
                 if norm is not None:
                     self._note("steps", "grad_norm", norm)
             update.step(optimizer, closure=lambda: self._reevaluate(optimizer))
@@ -158,13 +159,13 @@ class Trainer:
         weight = update.own_weight if batch is None else update.weight_of(batch)
         weight = self.loss_weight(batch) if weight is None else weight
         if weight:
-            self._note("finite", "loss", loss)
+            self._note("finite", "loss", loss.detach())
         update.backward(loss, weight)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the next row, averaged since the last one. It causes no device sync."""
         for name, value in values.items():
-            self._note("steps" if self._update else "hooks", name, value)
+            self._note("steps" if self._update else "hooks", name, frozen_number(name, value))
 
     def stop(self) -> None:
         """Finish the run after this step, on all processes."""

@@ -14,6 +14,9 @@ from trainloop import distributed, replicas
 from trainloop.errors import UsageError
 from trainloop.rng import RngStreams
 
+# Below this many weights, one copy of the gradients is cheaper than a norm for each.
+_TINY_MODEL = 2**16
+
 
 class LossScaler:
     """fp16's dynamic loss scale. It changes only between steps, however many optimizers run."""
@@ -100,6 +103,8 @@ class Update:
         """Returns the gradients' norm before clipping, or None if there are none."""
         if not (gradients := _gradients(optimizer)):
             return None
+        if max_norm is None and sum(map(Tensor.numel, gradients)) < _TINY_MODEL:
+            return torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if max_norm is not None:
             torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
@@ -120,7 +125,7 @@ def as_update(method: Callable[..., None]) -> Callable[..., None]:
     def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> None:
         update, state = trainer._current_update(), trainer.state
         update.collect_gradients(next(iter((*args, *kwargs.values())), None) or trainer.optimizer)
-        if update.in_optimizer_step:
+        if update.in_optimizer_step or not trainer._run.may_draw_in_update:
             method(trainer, *args, **kwargs)
             return
         update.in_optimizer_step = True

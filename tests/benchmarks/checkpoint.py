@@ -23,7 +23,7 @@ from transformers import BertConfig, BertForSequenceClassification
 
 from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def bert():
@@ -34,7 +34,7 @@ def bert():
 def make(kind=Trainer, model=None, **config):
     torch.set_num_threads(1)
     model = model or bert()
-    samples = [{"input_ids": torch.arange(48), "labels": 0}] * 4000
+    samples = [{"input_ids": torch.arange(32), "labels": 0}] * 4000
     optimizer = torch.optim.AdamW(
         [p for p in model.parameters() if p.requires_grad], 1e-6, fused=True
     )
@@ -62,7 +62,7 @@ class Rotating(Trainer):
     """
 
     transient = ("savers", "turn", "pending", "started", "pauses", "turns")
-    steps_per_turn = 5
+    steps_per_turn = 4
 
     def compute_loss(self, batch):
         if self.state.step % self.steps_per_turn == 1:

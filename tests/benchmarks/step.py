@@ -14,7 +14,7 @@ from torch import nn
 from trainloop import SeededLoader, TrainConfig, Trainer
 
 OPTIMIZER = partial(torch.optim.AdamW, lr=1e-3)
-STEPS = 1500
+STEPS = 1000
 
 
 class Tiny(nn.Module):
@@ -37,7 +37,12 @@ def compare(title, names, dataset, batch_size, **options):
     known = {"trainloop": trainloop, "control (bare again)": loops.bare, **vars(loops)}
     common = {"make_optimizer": OPTIMIZER, "dataset": dataset, "batch_size": batch_size, **options}
     contenders = {n: lambda n=n: loops.pace(Tiny(), partial(known[n], **common), 20) for n in names}
-    return report(title, interleave(contenders, 9), "µs", 1e6)
+    return report(title, interleave(contenders, 7), "µs", 1e6)
+
+
+def print_added(step):
+    added = {name: seconds - step["bare"] for name, seconds in step.items()}
+    print(f"  trainloop adds {added['trainloop'] / added['accelerate']:.2f}x what accelerate adds")
 
 
 def main():
@@ -48,8 +53,13 @@ def main():
     step = compare(
         "A step on dict samples, batch 32", [*names, "lightning", "transformers"], samples, 32
     )
-    added = {name: seconds - step["bare"] for name, seconds in step.items()}
-    print(f"  trainloop adds {added['trainloop'] / added['accelerate']:.2f}x what accelerate adds")
+    print_added(step)
+
+    # Unlike a list, a class may draw random numbers, so its batches are seeded.
+    step = compare(
+        "The same from a Dataset class", names, torch.utils.data.ConcatDataset([samples]), 32
+    )
+    print_added(step)
 
     dataset = torch.utils.data.TensorDataset(x, y)
     named = lambda batch: {"x": batch[0], "labels": batch[1]}  # noqa: E731

@@ -99,7 +99,9 @@ def test_no_value_is_read_between_log_steps(monkeypatch):
         method = getattr(torch.Tensor, name)
 
         def reading(tensor, original=method):
-            if sys._getframe(1).f_globals["__name__"].startswith("trainloop"):
+            caller = sys._getframe(1).f_globals["__name__"]
+            # Batches are read while they are still on the host.
+            if caller.startswith("trainloop") and not caller.startswith("trainloop.data"):
                 reads.add(trainer.state.step)
             return original(tensor)
 

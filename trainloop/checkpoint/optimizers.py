@@ -144,7 +144,8 @@ def set_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     for live, group in zip(optimizer.param_groups, groups, strict=False):
         for key in live.keys() - group.keys():
             del live[key]
-        live.update(group)
+        live["params"][:] = group["params"]
+        live.update(group | {"params": live["params"]})
     kept = min(len(groups), len(optimizer.param_groups))
     optimizer.param_groups[kept:] = groups[kept:]
 

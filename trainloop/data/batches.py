@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from torch import Tensor
 from trainloop.errors import UsageError
 
 IGNORED_LABEL = -100
+# dict first, which spares most batches the slow check against an abstract class.
+_MAPPINGS = (dict, Mapping)
 # Their mean divides by the sum of the labels' weights.
 _CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
@@ -47,44 +48,56 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def count_samples(batch: Any) -> int:
     """The first dimension of the batch's first array, or else its length."""
-    for array in _arrays(batch):
+    if (array := _first_array(batch)) is not None:
         return array.shape[0]
-    if isinstance(batch, Mapping):
+    if isinstance(batch, _MAPPINGS):
         batch = next(iter(batch.values()), ())
     return len(batch) if isinstance(batch, list | tuple) else 1
 
 
-def _arrays(value: Any) -> Iterator[Any]:
+def _first_array(value: Any) -> Any:
     if getattr(value, "ndim", 0):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _arrays(item)
-    elif isinstance(value, Mapping):
-        yield from _arrays(list(value.values()))
+        return value
+    items: Any = ()
+    if isinstance(value, (list, tuple)):
+        items = value
+    elif isinstance(value, _MAPPINGS):
+        items = value.values()
     elif dataclasses.is_dataclass(value):
-        yield from _arrays([getattr(value, field.name) for field in dataclasses.fields(value)])
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    for item in items:
+        if (array := _first_array(item)) is not None:
+            return array
+    return None
 
 
 def is_pair(batch: Any) -> bool:
-    return isinstance(batch, list | tuple) and len(batch) == 2
+    return isinstance(batch, (list, tuple)) and len(batch) == 2
 
 
 def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
     """The denominator of the batch's mean loss: its labelled tokens, or its samples."""
-    is_mapping = isinstance(batch, Mapping)
+    is_mapping = isinstance(batch, _MAPPINGS)
     labels = batch.get("labels") if is_mapping else batch[1] if is_pair(batch) else None
     if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.ndim == 0:
         return count_samples(batch)
     if is_mapping and labels.ndim > 1 and _is_causal(model):
         labels = labels[..., 1:]  # the first is never predicted
-    option = loss_fn.keywords.get if isinstance(loss_fn, partial) else partial(getattr, loss_fn)
-    labels = labels.numpy(force=True)
-    counted = labels != option("ignore_index", IGNORED_LABEL)
-    kind = getattr(getattr(loss_fn, "func", loss_fn), "__name__", type(loss_fn).__name__)
-    if kind in _CLASS_WEIGHTED and (class_weights := option("weight", None)) is not None:
-        return float(class_weights.numpy(force=True)[labels[counted]].sum())
+    options = getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
+    ignored = options.get("ignore_index", IGNORED_LABEL)
+    class_weights = options.get("_buffers", options).get("weight")
+    if class_weights is None and labels.ndim == 1:  # quicker than NumPy for so few
+        listed = labels.tolist()
+        return len(listed) - listed.count(ignored)
+    values = labels.numpy(force=True)
+    counted = values != ignored
+    if class_weights is not None and _name_of(loss_fn) in _CLASS_WEIGHTED:
+        return float(class_weights.numpy(force=True)[values[counted]].sum())
     return int(np.count_nonzero(counted))
+
+
+def _name_of(loss_fn: Any) -> str:
+    return getattr(getattr(loss_fn, "func", loss_fn), "__name__", type(loss_fn).__name__)
 
 
 def _is_causal(model: Any) -> bool:
@@ -97,10 +110,10 @@ def _is_causal(model: Any) -> bool:
 def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:
     if is_pair(batch) and loss_fn is not None:
         return loss_fn(model(batch[0]), batch[1])
-    if isinstance(batch, Mapping):
+    if isinstance(batch, _MAPPINGS):
         output = model(**batch)
         loss = (
-            output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+            output.get("loss") if isinstance(output, _MAPPINGS) else getattr(output, "loss", output)
         )
         if isinstance(loss, Tensor) and loss.numel() == 1:
             return loss

@@ -1,6 +1,7 @@
 """Loads one batch of a map-style dataset."""
 
 import os
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,10 @@ class BatchMaker(data.Dataset):
         self.tells_epoch = name == "data" and bool(epoch_listeners({"dataset": self.dataset}))
         self._epoch: int | None = None
         self._process: int | None = None
-        self._can_gather = self._collate is data.default_collate and _is_in_memory(self.dataset)
+        # Where none of the user's code runs, nothing needs seeding.
+        is_default = self._collate is data.default_collate
+        self._can_gather = is_default and _is_in_memory(self.dataset)
+        self._is_plain_list = is_default and type(self.dataset) is list
 
     def start_epoch(self, epoch: int, seed: object) -> None:
         self._epoch, self._seed, self._process = epoch, seed, None
@@ -49,18 +53,17 @@ class BatchMaker(data.Dataset):
     def __getitem__(self, task: Task) -> Any:
         if self._can_gather and not task.probe:
             return _gather(self.dataset, task.keys)
+        if self._is_plain_list and not task.probe:
+            return self._batch(task)
         if task.position.epoch != self._epoch:  # in a persistent worker
             self.start_epoch(task.position.epoch, self._seed)
         if self._process != os.getpid():  # set_epoch or worker_init_fn may have made generators
             self._process = os.getpid()
             self._reseeder.search()
-        with workers.one_thread():
-            if task.probe:
-                load = self._samples if task.probe == "samples" else self._batch
-                return content_hash(
-                    self._reseeder.run(rng.Stream(PROBE_SEED), 0, lambda: load(task))
-                )
-            return self._reseeder.run(self._stream, task.number, lambda: self._batch(task))
+        load = partial(self._samples if task.probe == "samples" else self._batch, task)
+        stream = rng.Stream(PROBE_SEED) if task.probe else self._stream
+        loaded = workers.on_one_thread(self._reseeder.run, stream, task.number, load)
+        return content_hash(loaded) if task.probe else loaded
 
     def _batch(self, task: Task) -> Any:
         samples = self._samples(task)
@@ -94,5 +97,7 @@ def _gather(dataset: Any, keys: Any) -> list[torch.Tensor]:
     """What the default collate function makes of these rows, in one operation a tensor."""
     if type(dataset) is data.Subset:
         return _gather(dataset.dataset, [dataset.indices[key] for key in keys])
-    rows = torch.from_numpy(np.array(keys, dtype=np.int64))
-    return [tensor[rows] for tensor in dataset.tensors]
+    rows = np.array(keys, dtype=np.int64)
+    rows[rows < 0] += len(dataset)
+    index = torch.from_numpy(rows)
+    return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]

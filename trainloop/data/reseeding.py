@@ -25,7 +25,7 @@ class Reseeder:
         objects = (slot.value for slot in found if not isinstance(slot.value, dict))
         owners = [owner for owner, _ in map(members_of, objects) if owner is not None]
         # Where a generator that is made on first use can appear.
-        self._sizes = [(owner, len(owner)) for owner in owners]
+        self._owners, self._sizes = owners, list(map(len, owners))
         self._vacant = [(owner, key) for owner in owners for key in owner if owner[key] is None]
 
     def seed(self, stream: rng.Stream, counter: int) -> None:
@@ -37,8 +37,9 @@ class Reseeder:
         """`load` runs again if it has made a generator, which was then not seeded."""
         self.seed(stream, counter)
         result = load()
-        has_grown = any(len(owner) != size for owner, size in self._sizes)
-        if has_grown or any(owner.get(key) is not None for owner, key in self._vacant):
+        if list(map(len, self._owners)) != self._sizes or (
+            self._vacant and any(owner.get(key) is not None for owner, key in self._vacant)
+        ):
             before = self._generators.keys()
             self.search()
             if self._generators.keys() - before:

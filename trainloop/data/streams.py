@@ -137,12 +137,12 @@ class _Reader(data.IterableDataset):
             number = self._position.first_number + done * count + worker
             if self._can_seek:  # no replay will bring the global generators here
                 own.run(stream.use, number)
-            with workers.one_thread():
-                samples = own.run(list, itertools.islice(iterator, self._batch_size or 1))
-                if len(samples) < (self._batch_size if self._drop_last else 1):
-                    break
-                collate = partial(self._make_batch, samples, is_first)
-                batch, is_first = self._collating.run(batch_stream, number, collate), False
+            part = itertools.islice(iterator, self._batch_size or 1)
+            samples = workers.on_one_thread(own.run, list, part)
+            if len(samples) < (self._batch_size if self._drop_last else 1):
+                break
+            collate, is_first = partial(self._make_batch, samples, is_first), False
+            batch = workers.on_one_thread(self._collating.run, batch_stream, number, collate)
             done += 1
             cursor = (done, copy.deepcopy(dataset.state_dict())) if self._can_seek else None
             yield worker, cursor, [batch]

@@ -45,13 +45,13 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
+def on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
     """Load as a worker would: the thread count changes the bits of a large sum."""
-    threads = torch.get_num_threads()
+    if (threads := torch.get_num_threads()) == 1:
+        return function(*args)
     torch.set_num_threads(1)
     try:
-        yield
+        return function(*args)
     finally:
         torch.set_num_threads(threads)
 

@@ -13,6 +13,17 @@ _MAX_PENDING = 10_000
 _NOT_IN_EPOCH_MEANS = ("grad_norm", "lr")
 
 
+def frozen_number(name: str, value: Any) -> Any:
+    """A copy that stays on its device, since the caller may go on changing the value."""
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return (value.detach() if value.requires_grad else value).clone()
+    if getattr(value, "size", None) != 1:
+        raise UsageError(f"{name!r} cannot be logged: it must be a single number")
+    return value.item()
+
+
 class Meter:
     def __init__(self) -> None:
         # Name to [mean, weight]: since the last row, in this epoch, and from outside the steps.
@@ -25,13 +36,6 @@ class Meter:
 
     def add(self, step: int, group: str, name: str, value: Any, weight: float) -> None:
         """`group` is "steps" or "hooks" for a mean, "newest" for no mean, or "finite" to check."""
-        if isinstance(value, Tensor) and value.numel() == 1:
-            # A copy, since the caller may go on changing it. The checked ones are trainloop's own.
-            value = value.detach() if group == "finite" else value.detach().clone()
-        elif not isinstance(value, int | float):
-            if getattr(value, "size", None) != 1:
-                raise UsageError(f"{name!r} cannot be logged: it must be a single number")
-            value = value.item()
         self._pending.append((step, group, name, value, weight))
 
     def count_step(self) -> None:

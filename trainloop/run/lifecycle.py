@@ -56,6 +56,14 @@ class Run:
     def has_custom_step(self) -> bool:
         return self.trainer.train_step.__module__ != "trainloop.trainer"
 
+    @property
+    def has_standard_update(self) -> bool:
+        """Whether only trainloop's and torch's own code runs in an update."""
+        trainer = self.trainer
+        is_torchs = type(trainer.optimizer).__module__.startswith("torch.optim.")
+        is_ours = trainer.optimizer_step.__module__ == "trainloop.trainer"
+        return is_torchs and is_ours and not self.has_custom_step
+
     def build_scheduler(self, scheduler: Any) -> Any:
         config = self.trainer.config
         if callable(scheduler) and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
@@ -149,6 +157,8 @@ class Run:
         if trainer.scaler or trainer.scheduler or config.clip_grad_norm or distributed.size() > 1:
             stack.enter_context(forbid_direct_steps(holdings.optimizers, lambda: trainer._update))
         self._parameters, self._first_step = holdings.parameters(), state.step
+        # Setting the update stream is a tenth of a tiny model's step, and torch never draws there.
+        self.may_draw_in_update = not (self.has_standard_update and distributed.size() == 1)
         self._syncs_buffers = distributed.size() > 1 and bool(holdings.buffers())
         self._overdue_batch = math.inf if config.max_steps else 2 * (self.data.length or math.inf)
         self.meter.restart_clock()

@@ -135,7 +135,8 @@ class Checkpointer:
                 "logs": {"marks": marks, "means": run.meter.means},
             }
             record = {"names": names, **copy.deepcopy(changing), **self._description}
-            overlapped = run.trainer.optimizer if may_defer and self._can_overlap() else None
+            can_overlap = may_defer and run.has_standard_update and run.trainer.device.type == "cpu"
+            overlapped = run.trainer.optimizer if can_overlap else None
             self._saver.start(
                 saver.Job(
                     record, text, tables, is_safety, self._trained(tables), overlapped, self._frozen
@@ -143,12 +144,6 @@ class Checkpointer:
             )
         self._saved_at = self._progress()
         run.stopper.note_save()
-
-    def _can_overlap(self) -> bool:
-        """Whether only trainloop and torch will touch the optimizer's state in the next step."""
-        trainer = self._run.trainer
-        is_torchs = type(trainer.optimizer).__module__.startswith("torch.optim.")
-        return is_torchs and trainer.device.type == "cpu" and not self._run.has_custom_step
 
     def _trained(self, tables: saver.Tables) -> list[tuple[str, str]]:
         places = {tensor.data_ptr() for tensor in self._run.holdings.trained()}
