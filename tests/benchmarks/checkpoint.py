@@ -3,14 +3,17 @@
 python tests/benchmarks/checkpoint.py [save] [restore] [frozen] [memory]
 """
 
+import contextlib
+import copy
+import gc
+import io
 import multiprocessing
 import os
-import resource
 import shutil
 import sys
 import time
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -26,9 +29,14 @@ from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
 ROUNDS = 5
 
 
-def bert():
+@cache
+def _bert():
     seed_everything(0)
     return BertForSequenceClassification(BertConfig(vocab_size=28996))
+
+
+def bert():
+    return copy.deepcopy(_bert())
 
 
 def make(kind=Trainer, model=None, **config):
@@ -169,9 +177,10 @@ def restore():
         accelerator_for(trained).save_state("accelerate")
         dcp.save(dcp_state(trained), checkpoint_id="dcp")
         del trained
-        for _ in range(ROUNDS + 1):
+        for _ in range(4):
             for name, loader in loaders.items():
                 trainer = make(stop_at_step=1)
+                gc.collect()
                 loads[name].append(timed(loader(trainer)))
                 steps[name].append(loads[name][-1] + timed(step, trainer))
     for title, results in (("Restore", loads), ("Restore and one optimizer step", steps)):
@@ -181,8 +190,10 @@ def restore():
 
 
 def peak(config):
-    make(save_every_steps=2, **config).fit()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    with contextlib.redirect_stdout(io.StringIO()):
+        make(save_every_steps=2, **config).fit()
+    # Not getrusage, whose peak a child inherits.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def memory():
