@@ -52,7 +52,7 @@ class GanTrainer(Trainer):
 
         with self.autocast():
             generator_loss = F.softplus(-self.critic(fake).float()).mean()
-        self.backward(generator_loss)
+        self.backward(generator_loss)  # last, since it leaves gradients on the critic too
         self.optimizer_step()
         self.ema.update_parameters(self.model)
         return {"critic_loss": critic_loss, "generator_loss": generator_loss}

@@ -180,5 +180,6 @@ def forbid_direct_steps(
 
     with ExitStack() as stack:
         for optimizer in optimizers:
-            stack.enter_context(optimizer.register_step_pre_hook(check))
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # wrappers often skip __init__
+                stack.enter_context(optimizer.register_step_pre_hook(check))
         yield

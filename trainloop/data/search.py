@@ -61,6 +61,7 @@ def slots(roots: dict[str, Any], skip: Any = None, thorough: bool = False) -> li
             owner, members = members_of(value)
             start = len(found)
             is_long = isinstance(value, list | tuple | dict | deque) and len(value) > SHORT
+            is_long = is_long and slot.key != "datasets"  # ConcatDataset's parts
             for key, member in members:
                 visit(Slot(f"{slot.path}.{key}", owner, key, member), depth + 1)
                 if is_long and not (isinstance(member, telling) or generators(found[start:])):
