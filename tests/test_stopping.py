@@ -42,6 +42,7 @@ class Signalled(Trainer):
 
     def on_epoch_end(self):
         self.epoch_ends += 1
+        self.drawn = noise()
         self.reach("epoch end")
 
 

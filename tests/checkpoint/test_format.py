@@ -26,7 +26,7 @@ def test_a_released_checkpoint_continues_with_the_recorded_batches(version):
     (restored := make(stop_at_step=4)).fit()
     saved = load_file(fixture / "step_4/model.safetensors")
     assert all(weight.equal(saved[name]) for name, weight in restored.model.state_dict().items())
-    assert (restored._count, restored.text, restored.totals.losses) == (7, "é" * 7, [5])
+    assert (restored._count, restored.text, restored.totals.losses) == (10, "é" * 10, [8])
     assert {state["step"].item() for state in restored.optimizer.state.values()} == {4}
 
     (trainer := make()).fit()

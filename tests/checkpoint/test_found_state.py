@@ -42,6 +42,8 @@ class Tally:
 
 
 class Hoarding(Trainer):
+    """The format fixture was written by this class, so its attributes must stay as they are."""
+
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self._count, self.text, self.later, self.doomed = 0, "", None, 1

@@ -95,6 +95,12 @@ def restore(
         groups = [group | {"params": [names[id(p)] for p in group["params"]]} for group in fresh]
     else:
         groups = [dict(group) for group in saved["groups"]]
+    for group in groups:  # a newer torch may have options that the checkpoint lacks
+        group |= {
+            key: value
+            for key, value in getattr(optimizer, "defaults", {}).items()
+            if key not in group
+        }
     old_rates = changed.get(f"{path}.lr")
     for number, (group, new) in enumerate(zip(groups, fresh, strict=False)):
         old_rate = dict(enumerate(old_rates)).get(number) if type(old_rates) is list else old_rates
