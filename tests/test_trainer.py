@@ -405,3 +405,18 @@ def test_divergence_is_found_when_nothing_is_logged_or_saved():
 def test_bad_settings_are_named(config, message):
     with pytest.raises(UsageError, match=message):
         TrainConfig(**config)
+
+
+def test_a_subclass_may_use_any_private_name_but_not_replace_the_loader():
+    class Private(Trainer):
+        def _step(self, batch):
+            self._score = self._update = self.state.step
+            return super().compute_loss(batch)
+
+        compute_loss = _step
+
+    assert_exact(lambda: build(Private))
+    trainer = build()
+    trainer.loader = SeededLoader(Augmented(), 2)
+    with pytest.raises(UsageError, match="self.loader cannot be replaced"):
+        trainer.fit()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainloop import distributed
 from trainloop.data.batches import map_tensors
-from trainloop.errors import UsageError
+from trainloop.errors import UsageError, suggest
 
 
 class BatchOutput(NamedTuple):
@@ -83,3 +83,11 @@ def as_numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
         if not is_scalar(value):
             raise UsageError(f"the metric {name!r} is not a number: reduce it in eval_metrics")
     return {f"{prefix}{name}": float(value) for name, value in metrics.items()}
+
+
+def monitored(metrics: Mapping[str, float], monitor: str) -> float:
+    """The logs call `loss` "eval/loss", so that name works too."""
+    name = monitor if monitor in metrics else monitor.removeprefix("eval/")
+    if name not in metrics:
+        raise UsageError(f"train.monitor: there is no metric {name}. {suggest(name, metrics)}")
+    return metrics[name]

@@ -52,7 +52,7 @@ def describe(config: TrainConfig, device: torch.device, modules: Iterable[nn.Mod
         "cpu": hardware,
         "compile": config.compile,
         "deterministic": config.deterministic,
-        "matmul_precision": torch.get_float32_matmul_precision(),
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,

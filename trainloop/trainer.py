@@ -16,7 +16,7 @@ from trainloop import distributed, evaluation, runtime
 from trainloop.config import TrainConfig, is_due
 from trainloop.data.batches import count_samples, default_loss, default_weight, to_device
 from trainloop.data.source import Source, Window
-from trainloop.errors import UsageError, suggest
+from trainloop.errors import UsageError
 from trainloop.reporting.console import format_values, say
 from trainloop.reporting.meter import frozen_number
 from trainloop.rng import RngStreams
@@ -58,7 +58,6 @@ class Trainer:
         self.optimizer = building.build_optimizer(optimizer, self.model)
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
-        self._update: Update | None = None
         self._run = Run(self)
         self.scheduler = self._run.build_scheduler(scheduler)
 
@@ -77,10 +76,10 @@ class Trainer:
         """Start the run, or continue what is in `checkpoint_dir` or at `resume_from`."""
         with self._run.open(resume_from, restart, allow_change) as run:
             if self.state.evaluation_cut or self.state.finished:  # it may owe an evaluation
-                self._after_step()
+                self.__after_step()
             while not run.should_stop():
-                self._step(run.next_window())
-                self._after_step()
+                self.__step(run.next_window())
+                self.__after_step()
         return self.state
 
     def evaluate(
@@ -90,7 +89,7 @@ class Trainer:
         metrics: dict[str, float] = {}
         with self._run.evaluator.session(loader, checkpoint) as sources:
             for prefix, source in sources.items():
-                outputs = self._eval_pass(source)
+                outputs = self.__eval_pass(source)
                 if outputs is None:  # not an exception, so that an override still cleans up
                     return defaultdict(lambda: math.nan)
                 self.state.rng.use("hooks", self.state.step, part=1)
@@ -109,25 +108,25 @@ class Trainer:
 
     def train_step(self, batches: list[Any]) -> Mapping[str, Any]:
         """One whole update from this process's batches. Returns values to log."""
-        loss = self._accumulate(batches)
+        loss = self.__accumulate(batches)
         self.optimizer_step()
         return {"loss": loss}
 
     @as_update
     def optimizer_step(self, optimizer: Optimizer | None = None) -> None:
         """Clip, check, step and zero an optimizer. For the main one, schedule too."""
-        optimizer, update = optimizer or self.optimizer, self._current_update()
+        optimizer, update = optimizer or self.optimizer, self._run.current_update()
         norm = update.clip(optimizer, self.config.clip_grad_norm)
         if not update.is_overflow(norm):
             if norm is not None:
-                self._note("finite", "gradient norm", norm)
+                self._run.note("finite", "gradient norm", norm)
             if optimizer is self.optimizer:
-                self._note("newest", "lr", frozen_number("lr", optimizer.param_groups[0]["lr"]))
+                self._run.note("newest", "lr", frozen_number("lr", optimizer.param_groups[0]["lr"]))
                 if norm is not None:
-                    self._note("steps", "grad_norm", norm)
-            update.step(optimizer, closure=lambda: self._reevaluate(optimizer))
+                    self._run.note("steps", "grad_norm", norm)
+            update.step(optimizer, closure=lambda: self.__reevaluate(optimizer))
             if optimizer is self.optimizer:
-                self._schedule("step")
+                self.__schedule("step")
         update.release_gradients(optimizer)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
@@ -136,8 +135,8 @@ class Trainer:
 
     def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
         """Turn what `eval_step` returned, over all batches and processes, into numbers."""
-        if type(self).eval_metrics is Trainer.eval_metrics:
-            return outputs  # or per-sample values would vanish without a word
+        if not self.__overrides("eval_metrics"):
+            return outputs  # where a per-sample value is an error, and does not just vanish
         return {name: value for name, value in outputs.items() if evaluation.is_scalar(value)}
 
     def on_epoch_end(self) -> None:
@@ -155,17 +154,18 @@ class Trainer:
 
     def backward(self, loss: Tensor, batch: Any = None) -> None:
         """`loss` is the mean over `batch`, or by default over all of this process's batches."""
-        update = self._current_update()
-        weight = update.own_weight if batch is None else update.weight_of(batch)
-        weight = self.loss_weight(batch) if weight is None else weight
+        update = self._run.current_update()
+        weight = update.own_weight if batch is None else self.__weight(batch)
         if weight:
-            self._note("finite", "loss", loss.detach())
+            self._run.note("finite", "loss", loss.detach())
         update.backward(loss, weight)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the next row, averaged since the last one. It causes no device sync."""
         for name, value in values.items():
-            self._note("steps" if self._update else "hooks", name, frozen_number(name, value))
+            self._run.note(
+                "steps" if self._run.update else "hooks", name, frozen_number(name, value)
+            )
 
     def stop(self) -> None:
         """Finish the run after this step, on all processes."""
@@ -176,20 +176,20 @@ class Trainer:
         """TensorBoard. It writes only during `fit`, and only on the main process."""
         return self._run.board
 
-    # The loop's own parts.
+    # The loop's own parts. Two underscores, so that a subclass may have a `_step` of its own.
 
-    def _step(self, window: Window) -> None:
+    def __step(self, window: Window) -> None:
         state, run = self.state, self._run
         state.rng.use("model", next(iter(window.numbers), state.total_batches))
         weights = [float(self.loss_weight(batch)) for batch in window.batches]
         run.meter.samples += sum(map(count_samples, window.batches))
         batches = [to_device(batch, self.device) for batch in window.batches]
-        self._update = update = Update(batches, window.numbers, weights, self.scaler)
+        run.update = update = Update(batches, window.numbers, weights, self.scaler)
         try:
             values = self.train_step(list(batches))
             self.log(**_returned("train_step", {} if values is None else values, Mapping))
         finally:
-            self._update = None
+            run.update = None
         if self.scaler:
             self.scaler.update(update.overflowed)
         state.step += 1
@@ -198,13 +198,11 @@ class Trainer:
         state.epoch_exhausted = window.is_last
         run.finish_step()
 
-    def _accumulate(self, batches: list[Any]) -> Tensor | float:
+    def __accumulate(self, batches: list[Any]) -> Tensor | float:
         """Forward and backward for each batch. Returns their weighted mean loss."""
-        update, mean = self._current_update(), None
+        update, mean = self._run.current_update(), None
         for batch in batches:
-            weight = update.weight_of(batch)
-            weight = self.loss_weight(batch) if weight is None else weight
-            if weight:  # or the mean over no targets is NaN
+            if weight := self.__weight(batch):  # or the mean over no targets is NaN
                 update.seed_for(batch, self.state.rng)
                 with self.autocast():
                     loss = _returned("compute_loss", self.compute_loss(batch), Tensor)
@@ -215,35 +213,35 @@ class Trainer:
                 mean = part if mean is None else mean + part
         return 0.0 if mean is None else mean
 
-    def _reevaluate(self, optimizer: Optimizer) -> Tensor:
+    def __reevaluate(self, optimizer: Optimizer) -> Tensor:
         """The closure for an optimizer such as LBFGS: the same batches at the current weights."""
-        update = self._current_update()
+        update = self._run.current_update()
         update.release_gradients(optimizer)
-        own = float(self._accumulate(update.batches)) * update.own_weight
+        own = float(self.__accumulate(update.batches)) * update.own_weight
         update.collect_gradients(optimizer)
         update.clip(optimizer, self.config.clip_grad_norm)
         return torch.tensor(distributed.total([own])[0] / (update.total_weight or 1))
 
-    def _after_step(self) -> None:
+    def __after_step(self) -> None:
         """Log, evaluate, end the epoch and save, each if it is due."""
         state, config, run = self.state, self.config, self._run
         run.evaluator.was_abandoned = False
         if is_due(state.step, config.log_every_steps) or state.is_at_limit(config):
-            self._log_steps()
+            self.__log_steps()
         every = config.eval_every_steps
         if is_due(state.step, every) if every else state.epoch_exhausted:
-            self._score(scheduled=True)
+            self.__score(scheduled=True)
         if state.epoch_exhausted and not run.evaluator.was_abandoned:
-            self._end_epoch()
+            self.__end_epoch()
         run.agree()
         if state.is_over(config) and not run.evaluator.was_abandoned:
-            self._log_steps()
-            self._score(scheduled=False)
+            self.__log_steps()
+            self.__score(scheduled=False)
         state.evaluation_cut = run.evaluator.was_abandoned
         state.finished = state.is_over(config) and not state.evaluation_cut
         run.checkpointer.save_if_due()
 
-    def _eval_pass(self, source: Source) -> dict[str, Any] | None:
+    def __eval_pass(self, source: Source) -> dict[str, Any] | None:
         """None if a signal cut it short."""
         outputs = []
         with closing(source.one_pass()) as windows:
@@ -253,14 +251,13 @@ class Trainer:
                     weight = float(self.loss_weight(batch))
                     with self.autocast():
                         values = self.eval_step(to_device(batch, self.device))
-                    outputs.append(
-                        evaluation.keep(number, weight, _returned("eval_step", values, Mapping))
-                    )
+                    _returned("eval_step", values, Mapping)
+                    outputs.append(evaluation.keep(number, weight, values))
                 if not window.is_last and self._run.evaluator.should_abandon():
                     return None
         return evaluation.combine(outputs)
 
-    def _score(self, scheduled: bool) -> None:
+    def __score(self, scheduled: bool) -> None:
         state, config = self.state, self.config
         if self.eval_loader is None or state.evaluated_step == state.step:
             return
@@ -270,64 +267,52 @@ class Trainer:
             return
         state.metrics, state.evaluated_step = evaluation.as_numbers(metrics, ""), state.step
         if config.monitor:
-            name = (
-                config.monitor
-                if config.monitor in metrics
-                else config.monitor.removeprefix("eval/")
-            )
-            if name not in metrics:
-                raise UsageError(
-                    f"train.monitor: there is no metric {name}. {suggest(name, metrics)}"
-                )
-            state.note_score(state.metrics[name], config.monitor_mode, scheduled)
+            score = evaluation.monitored(state.metrics, config.monitor)
+            state.note_score(score, config.monitor_mode, scheduled)
             if scheduled and isinstance(self.scheduler, ReduceLROnPlateau):
-                self.scheduler.step(state.metrics[name])
-        self._write_row({f"eval/{name}": value for name, value in state.metrics.items()})
+                self.scheduler.step(score)
+        self.__write_row({f"eval/{name}": value for name, value in state.metrics.items()})
 
-    def _end_epoch(self) -> None:
+    def __end_epoch(self) -> None:
         state, run = self.state, self._run
         means = run.meter.take("epoch")
-        self._schedule("epoch")
-        if getattr(self.on_epoch_end, "__func__", None) is not Trainer.on_epoch_end:
+        self.__schedule("epoch")
+        if self.__overrides("on_epoch_end"):
             state.rng.use("hooks", state.step, part=2)
             with run.data.watching_curriculum():
                 self.on_epoch_end()
-        self._write_row({f"epoch/{name}": value for name, value in means.items()})
+        self.__write_row({f"epoch/{name}": value for name, value in means.items()})
         if state.evaluated_step == state.step:
             means |= {f"eval/{name}": value for name, value in state.metrics.items()}
         say(f"epoch {state.epoch}, step {state.step}: {format_values(means)}")
         state.epoch, state.batch, state.epoch_exhausted = state.epoch + 1, 0, False
 
-    def _schedule(self, interval: str) -> None:
-        is_counted = self.scheduler is not None and not isinstance(
-            self.scheduler, ReduceLROnPlateau
-        )
-        if is_counted and interval == self.config.scheduler_interval:
+    def __schedule(self, interval: str) -> None:
+        follows_monitor = isinstance(self.scheduler, ReduceLROnPlateau)
+        if self.scheduler and interval == self.config.scheduler_interval and not follows_monitor:
             self.scheduler.step()
 
-    def _log_steps(self) -> None:
+    def __log_steps(self) -> None:
         if values := self._run.meter.take("steps"):
             self._run.progress.describe(f"epoch {self.state.step_epoch}, {format_values(values)}")
-            self._write_row(values | self._run.meter.take_rates())
+            self.__write_row(values | self._run.meter.take_rates())
 
-    def _write_row(self, values: dict[str, float]) -> None:
+    def __write_row(self, values: dict[str, float]) -> None:
         state = self.state
         row: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
         row = row | values | self._run.meter.take("hooks") | row
         self._run.log_files.add_row(row)
-        if distributed.is_main() and getattr(self.on_log, "__func__", None) is not Trainer.on_log:
+        if distributed.is_main() and self.__overrides("on_log"):
             with state.rng.undone():
                 state.rng.use("hooks", state.step)
                 self.on_log(row)
 
-    def _note(self, group: str, name: str, value: Any) -> None:
-        weight = self._update.own_weight if self._update else 1
-        self._run.meter.add(self.state.step + bool(self._update), group, name, value, weight)
+    def __weight(self, batch: Any) -> float:
+        known = self._run.current_update().weight_of(batch)
+        return self.loss_weight(batch) if known is None else known
 
-    def _current_update(self) -> Update:
-        if self._update is None:
-            raise UsageError("backward and optimizer_step work only inside train_step")
-        return self._update
+    def __overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
 
 
 def _returned(method: str, value: Any, kind: type) -> Any:

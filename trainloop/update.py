@@ -123,7 +123,7 @@ def as_update(method: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(method)
     def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        update, state = trainer._current_update(), trainer.state
+        update, state = trainer._run.current_update(), trainer.state
         update.collect_gradients(next(iter((*args, *kwargs.values())), None) or trainer.optimizer)
         if update.in_optimizer_step or not trainer._run.may_draw_in_update:
             method(trainer, *args, **kwargs)

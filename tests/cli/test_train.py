@@ -37,6 +37,8 @@ def test_a_time_limit_exits_with_75(cli):
 def test_a_section_that_is_commented_out_changes_nothing(recipe_file):
     Path("o.yaml").write_text("scheduler:\ntrain:\n#  epochs: 9\n")
     assert recipe.load("r.yaml", ["o.yaml"]).values == recipe.load("r.yaml", []).values
+    Path("o.yaml").write_text("train:\n  checkpoint_dir:\n")
+    assert recipe.load("r.yaml", ["o.yaml"]).config.checkpoint_dir == "ckpt"
     changed = recipe.load("r.yaml", ["optimizer._target_=torch.optim.SGD"])
     assert changed.values["optimizer"] == {"_target_": "torch.optim.SGD"}
 

@@ -102,7 +102,8 @@ def _merge(recipe: Recipe, into: dict, new: dict, source: str, prefix: str = "")
         recipe.sources[f"{prefix}{key}"] = source
         old = into.get(key)
         if isinstance(value, yaml_text.Empty):
-            into[key] = old
+            if prefix != "train.":  # there null has meanings, such as saving nothing
+                into[key] = old
             continue
         if isinstance(old, dict) and isinstance(value, str) and "${" not in value:
             raise UsageError(f"{source}: {prefix}{key} must be a section of `key: value` lines")

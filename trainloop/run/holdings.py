@@ -24,7 +24,7 @@ from trainloop.update import parameters_of
 if TYPE_CHECKING:
     from trainloop.trainer import Trainer
 
-_MACHINERY = ("config", "device", "state", "loader", "eval_loader", "transient", "_run", "_update")
+_MACHINERY = ("config", "device", "state", "loader", "eval_loader", "transient", "_run")
 _NOT_STATE = (TrainConfig, RunState, RngStreams, Writer, logging.Logger, SeededLoader, DataLoader)
 # Each call notes its padding and truncation on these, and no later call depends on that.
 _TOKENIZERS = {"PreTrainedTokenizerBase", "ProcessorMixin"}

@@ -23,7 +23,7 @@ from trainloop.run.evaluator import Evaluator
 from trainloop.run.holdings import Holdings, record_origin
 from trainloop.run.resuming import Changes, Request
 from trainloop.stopping import Stopper
-from trainloop.update import LossScaler, clear_gradients, forbid_direct_steps
+from trainloop.update import LossScaler, Update, clear_gradients, forbid_direct_steps
 
 if TYPE_CHECKING:
     from trainloop.trainer import Trainer
@@ -38,6 +38,8 @@ class Run:
         self.evaluator = Evaluator(self)
         self.meter, self.log_files = Meter(), LogFiles()
         self.is_open = self.stop_requested = False
+        # The step that is under way.
+        self.update: Update | None = None
         # None until the Trainer's state has been trained or restored.
         self.origin: Origin | None = None
         self._scheduler_factory: building.SchedulerFactory | None = None
@@ -155,7 +157,7 @@ class Run:
         stack.push(lambda kind, *_: self.checkpointer.close(cancel=kind is KeyboardInterrupt))
         self.progress = stack.enter_context(closing(Progress("step", state.step, self.total_steps)))
         if trainer.scaler or trainer.scheduler or config.clip_grad_norm or distributed.size() > 1:
-            stack.enter_context(forbid_direct_steps(holdings.optimizers, lambda: trainer._update))
+            stack.enter_context(forbid_direct_steps(holdings.optimizers, lambda: self.update))
         self._parameters, self._first_step = holdings.parameters(), state.step
         # Setting the update stream is a tenth of a tiny model's step, and torch never draws there.
         self.may_draw_in_update = not (self.has_standard_update and distributed.size() == 1)
@@ -210,7 +212,21 @@ class Run:
         is_paused = stop_at_step is not None and state.step >= stop_at_step
         return state.finished or is_paused or self.stopper.reason is not None
 
+    def current_update(self) -> Update:
+        if self.update is None:
+            raise UsageError("backward and optimizer_step work only inside train_step")
+        return self.update
+
+    def note(self, group: str, name: str, value: Any) -> None:
+        weight = self.update.own_weight if self.update else 1
+        self.meter.add(self.state.step + bool(self.update), group, name, value, weight)
+
     def next_window(self) -> Window:
+        if self.trainer.loader is not self.data.loader:
+            raise UsageError(
+                "self.loader cannot be replaced, since a resume would not know of it. Change its "
+                "dataset in on_epoch_end, or start the next phase with allow_change."
+            )
         return self.data.take(Position.of(self.state), self.state.batches_per_step)
 
     def finish_step(self) -> None:
