@@ -3,6 +3,7 @@
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -80,6 +81,8 @@ def _parts(value: Any, skip: Callable[[Any], bool] | None) -> Any:
         return [get_state(value)]
     if isinstance(value, _NAMED_TYPES):
         return [value.__name__]
+    if isinstance(value, partial):  # whose pickle changes when its __dict__ is first looked at
+        return [value.func, value.args, value.keywords]
     if isinstance(value, PurePath):
         return []  # paths may change
     try:
