@@ -67,11 +67,21 @@ def _leave() -> None:
 
 def total(values: Sequence[float]) -> Sequence[float]:
     """Element-wise sums over all processes."""
+    return start_total(values)()
+
+
+def start_total(values: Sequence[float]) -> Callable[[], Sequence[float]]:
+    """Like `total`, but it returns at once, with a function that waits for the sums."""
     if size() == 1:
-        return values
+        return lambda: values
     tensor = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(tensor, group=_host_group)
-    return tensor.tolist()
+    work = dist.all_reduce(tensor, group=_host_group, async_op=True)
+
+    def wait() -> list[float]:
+        work.wait()
+        return tensor.tolist()
+
+    return wait
 
 
 def gather(value: T) -> list[T]:

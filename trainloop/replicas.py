@@ -5,16 +5,17 @@ alone. DistributedDataParallel regroups its buckets after the first iteration, w
 order of additions: a resumed process then rounds differently from one that kept running.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from trainloop import distributed
 from trainloop.errors import UsageError
 
-_BUCKET_BYTES = 64 * 2**20
+_BUCKET_BYTES = 25 * 2**20
 _SPARSE = 2**20  # outweighs any number of dense gradients in a sum of flags
 
 
@@ -27,37 +28,34 @@ def refuse_sharded(name: str, module: nn.Module) -> None:
         )
 
 
+@torch.no_grad()
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
-    _exchange(list(tensors), lambda flat: dist.broadcast(flat, 0, async_op=True))
-
-
-def sum_gradients(parameters: Sequence[Tensor]) -> None:
-    """A parameter that no process used keeps no gradient, as on one process."""
-    flags = [0 if p.grad is None else _SPARSE if p.grad.is_sparse else 1 for p in parameters]
-    uses = distributed.total(flags)
-    used = [(p, count) for p, count in zip(parameters, uses, strict=True) if count]
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
-    _exchange(gradients, lambda flat: dist.all_reduce(flat, async_op=True))
-    for (parameter, count), gradient in zip(used, gradients, strict=True):
-        parameter.grad = gradient.to_sparse(1) if count >= _SPARSE else gradient
+    for bucket in _buckets(list(tensors)):
+        dist.broadcast(flat := _flatten_dense_tensors(bucket), 0)
+        torch._foreach_copy_(bucket, _unflatten_dense_tensors(flat, bucket))
 
 
 @torch.no_grad()
-def _exchange(tensors: list[Tensor], start: Callable[[Tensor], dist.Work]) -> None:
-    running = []
-    for bucket in _buckets(tensors):
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        running.append((bucket, flat, start(flat)))
-        if len(running) > 1:  # two in flight hide the copies and bound the extra memory
-            _finish(*running.pop(0))
-    for exchange in running:
-        _finish(*exchange)
-
-
-def _finish(bucket: list[Tensor], flat: Tensor, work: dist.Work) -> None:
-    work.wait()
-    pieces = flat.split([tensor.numel() for tensor in bucket])
-    torch._foreach_copy_(bucket, [p.view_as(t) for p, t in zip(pieces, bucket, strict=True)])
+def sum_gradients(parameters: Iterable[Tensor]) -> None:
+    """A parameter that no process used keeps no gradient, as on one process."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    flags = [0 if p.grad is None else _SPARSE if p.grad.is_sparse else 1 for p in trained]
+    wait_for_uses, running = distributed.start_total(flags), []
+    for bucket in _buckets(trained):
+        own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
+        flat = _flatten_dense_tensors(own)
+        running.append(dist.all_reduce(flat, async_op=True))
+        # The bucket takes the place of the gradients, so they are in memory only once.
+        for parameter, summed in zip(bucket, _unflatten_dense_tensors(flat, bucket), strict=True):
+            parameter.grad = summed
+    for work in running:
+        work.wait()
+    for parameter, uses in zip(trained, wait_for_uses(), strict=True):
+        assert parameter.grad is not None
+        if not uses or uses >= _SPARSE:
+            parameter.grad = parameter.grad.to_sparse(1) if uses else None
+        elif not parameter.is_contiguous():  # a fused optimizer needs the same layout
+            parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -48,7 +48,7 @@ class Update:
     ) -> None:
         self.batches, self.numbers, self.weights = batches, numbers, weights
         self.own_weight = sum(weights)
-        (self.total_weight,) = distributed.total([self.own_weight])
+        self._wait_for_weight = distributed.start_total([self.own_weight])
         self.scaler: LossScaler | None = scaler
         self.overflowed = False
         self.optimizer_calls = 0
@@ -57,6 +57,11 @@ class Update:
         # The optimizers whose gradients are summed and unscaled, and not yet used.
         self._collected: set[Optimizer] = set()
         self._used_backward = False
+
+    @property
+    def total_weight(self) -> float:
+        """Over all processes. It is summed during the first forward pass."""
+        return self._wait_for_weight()[0]
 
     def weight_of(self, batch: Any) -> float | None:
         return next(

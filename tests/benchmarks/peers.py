@@ -41,7 +41,7 @@ class Data(torch.utils.data.Dataset):
         return 4 * BATCHES + self.run.more_samples
 
     def __getitem__(self, index):
-        x = torch.tensor([index / 50, index % 3.0]) + self.run.augment * torch.rand(2)
+        x = torch.tensor([index / 50, index % 3.0]) + (torch.rand(2) if self.run.augment else 0)
         return {"x": x, "labels": index % 3}
 
 

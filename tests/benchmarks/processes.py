@@ -19,7 +19,7 @@ from trainloop import SeededLoader, TrainConfig, Trainer, distributed
 sys.path.insert(0, str(ROOT / "recipes"))
 from pretrain_gpt import GPT, Corpus, Passages
 
-STEPS = 30
+STEPS = 20
 corpus = Corpus(None, 64)
 dataset = Passages(corpus, "train")
 

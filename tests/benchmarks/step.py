@@ -37,7 +37,7 @@ def compare(title, names, dataset, batch_size, **options):
     known = {"trainloop": trainloop, "control (bare again)": loops.bare, **vars(loops)}
     common = {"make_optimizer": OPTIMIZER, "dataset": dataset, "batch_size": batch_size, **options}
     contenders = {n: lambda n=n: loops.pace(Tiny(), partial(known[n], **common), 20) for n in names}
-    return report(title, interleave(contenders, 7), "µs", 1e6)
+    return report(title, interleave(contenders, 5), "µs", 1e6)
 
 
 def print_added(step):
