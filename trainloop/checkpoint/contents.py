@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
 from trainloop.errors import DamagedCheckpoint, TrainloopError
 
 OPTIMIZER_FILE = "optimizer.safetensors"
+_MAPPED_BYTES = 128 * 2**20
 # These go by their own names, as in a recipe. Other attributes are under "trainer.".
 SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
 
@@ -32,6 +35,7 @@ class Contents:
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Everything else: one dict if the processes agree on it, or else one for each.
     processes: list[dict[str, Any]] = field(default_factory=list)
+    owns_optimizers: bool = False
 
 
 def encode(contents: Contents, position: list[int]) -> tuple[bytes, dict[str, dict[str, Tensor]]]:
@@ -68,12 +72,28 @@ def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
         raise DamagedCheckpoint(f"{checkpoint.path} cannot be read: {error!r}") from error
 
 
-def read(checkpoint: Checkpoint) -> Contents:
+def _load_copies(path: Path) -> dict[str, Tensor]:
+    """The file is mapped anew now and then, so that little of it is resident beside the copies."""
+    copies: dict[str, Tensor] = {}
+    with safe_open(path, "pt") as file:
+        names = list(file.keys())
+    while names:
+        with safe_open(path, "pt") as file:
+            size = 0
+            while names and size < _MAPPED_BYTES:
+                copies[names[-1]] = tensor = file.get_tensor(names[-1]).clone()
+                size += tensor.nbytes
+                names.pop()
+    return copies
+
+
+def read(checkpoint: Checkpoint, copy_optimizers: bool = False) -> Contents:
     """Of a verified checkpoint. The tensors are mapped from its files: copy what you keep."""
 
     def table(name: str) -> Any:
+        load = _load_copies if copy_optimizers and name == OPTIMIZER_FILE else load_file
         listed = name in checkpoint.manifest["files"]
-        return (load_file(checkpoint.path / name) if listed else {}).__getitem__
+        return (load(checkpoint.path / name) if listed else {}).__getitem__
 
     with malformed_as_damage(checkpoint):
         tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
@@ -82,6 +102,7 @@ def read(checkpoint: Checkpoint) -> Contents:
             {"model": decode(tree["model"], table(MODEL_FILE)), **decode(tree["weights"], rest)},
             decode(tree["optimizers"], table(OPTIMIZER_FILE)),
             decode(tree["processes"], rest),
+            copy_optimizers,
         )
 
 

@@ -82,6 +82,7 @@ def restore(
     path: str,
     parameters: dict[str, Tensor],
     changed: Mapping[str, Any],
+    copy: bool,
 ) -> None:
     """The settings in `changed` keep the values that the optimizer was just built with."""
     if path in changed:
@@ -125,7 +126,7 @@ def restore(
             if f"{name}.shape" not in changed:
                 device = parameters[name].device
                 state[name] = {
-                    key: _copy_to(value, "cpu" if key in stays_on_host else device)
+                    key: _copy_to(value, "cpu" if key in stays_on_host else device, copy)
                     for key, value in saved["state"][name].items()
                 }
     live_groups = [group | {"params": [parameters[n] for n in group["params"]]} for group in groups]
@@ -156,13 +157,13 @@ def set_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     optimizer.param_groups[kept:] = groups[kept:]
 
 
-def _copy_to(value: Any, device: torch.device | str) -> Any:
+def _copy_to(value: Any, device: torch.device | str, copy: bool = True) -> Any:
     if isinstance(value, Tensor):
-        return value.to(device, copy=True)
+        return value.to(device, copy=copy)
     if type(value) in (list, tuple):
-        return type(value)(_copy_to(item, device) for item in value)
+        return type(value)(_copy_to(item, device, copy) for item in value)
     if type(value) is dict:
-        return {key: _copy_to(item, device) for key, item in value.items()}
+        return {key: _copy_to(item, device, copy) for key, item in value.items()}
     return value
 
 

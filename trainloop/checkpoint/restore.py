@@ -75,7 +75,8 @@ class Restore:
             changed = {**changed, "optimizer.lr": None}
         for path in filter(contents.optimizers.__contains__, origin.optimizers):
             saved = contents.optimizers[path]
-            optimizers.restore(origin.optimizers[path], saved, path, origin.parameters(), changed)
+            optimizer, copies = origin.optimizers[path], not contents.owns_optimizers
+            optimizers.restore(optimizer, saved, path, origin.parameters(), changed, copies)
         for path, groups in fresh_groups.items():
             scheduler = origin.schedulers[path]
             if isinstance(scheduler, ReduceLROnPlateau):

@@ -23,30 +23,30 @@ def run(options: Namespace) -> int:
     path = Path(options.path).expanduser()
     is_run = (path / ".lock").exists() or (path / "latest").is_symlink()
     is_run = is_run or path.is_dir() and bool(RunFolder(path).names())
-    report = (
-        _run_report(RunFolder(path)) if is_run else _checkpoint_report(require_checkpoint(path))
-    )
-    lines = _run_lines(report) if is_run else _checkpoint_lines(report)
-    print(json.dumps(report, indent=1, ensure_ascii=False) if options.json else "\n".join(lines))
-    return int(report.get("integrity", "intact") != "intact")
-
-
-def _checkpoint_report(path: Path) -> dict[str, Any]:
+    if is_run:
+        report = _run_report(RunFolder(path))
+        print(_as_json(report) if options.json else "\n".join(_run_lines(report)))
+        return 0
+    path = require_checkpoint(path)
     if not any((path / name).exists() for name in (manifest.MANIFEST, manifest.STATE_FILE)):
         raise ResumeError(f"{path} is neither a checkpoint nor a run's folder")
     report = {"path": str(path), "integrity": "intact"}
     try:
         report |= manifest.read(path)
+        if not options.json:  # first, since a large checkpoint takes a while to read
+            print("\n".join(_checkpoint_lines(report)), end="\n\n", flush=True)
         manifest.verify(path)
     except DamagedCheckpoint as error:
         report["integrity"] = str(error)
-    return report
+    print(_as_json(report) if options.json else f"{path}: {report['integrity']}")
+    return int(report["integrity"] != "intact")
+
+
+def _as_json(report: dict[str, Any]) -> str:
+    return json.dumps(report, indent=1, ensure_ascii=False)
 
 
 def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
-    yield f"{report['path']}: {report['integrity']}"
-    if "state" not in report:
-        return
     state = report["state"]
     yield f"step {state['step']}, epoch {state['epoch']}, batch {state['batch']}" + (
         ", finished" if state["finished"] else ""

@@ -142,7 +142,7 @@ class Run:
         if self.origin and any(not key.startswith(("train.", "eval_")) for key in changes):
             raise ResumeError("this Trainer has already trained: build a new one to change it")
         if start:
-            saved = restoring.read(start, request.allowed)
+            saved = restoring.read(start, request.allowed, trainer.device)
             self.origin, self._is_torn = origin, True
             restoring.apply(self, origin, saved, changes)
             del saved  # which maps the files

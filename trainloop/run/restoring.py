@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from trainloop import distributed
 from trainloop.checkpoint import contents, settings
 from trainloop.checkpoint.contents import Contents, join
@@ -30,9 +32,11 @@ class Loaded(NamedTuple):
     left_fresh: set[str]
 
 
-def read(start: Checkpoint, allowed: Collection[str]) -> Loaded:
+def read(start: Checkpoint, allowed: Collection[str], device: torch.device) -> Loaded:
     """It touches no state yet."""
-    saved, before = contents.read(start), start.manifest["environment"]["processes"]
+    # For another device, each tensor goes there straight from the file.
+    saved = contents.read(start, copy_optimizers=device.type == "cpu")
+    before = start.manifest["environment"]["processes"]
     with contents.malformed_as_damage(start):
         Meter().load(start.manifest["logs"]["means"])
         if before == distributed.size():
