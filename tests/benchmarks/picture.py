@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from soak import soak
 
-KILLS = 15
+KILLS = 10
 with tempfile.TemporaryDirectory() as scratch:
     reference, killed, starts = soak(Path(scratch), KILLS)
 
