@@ -172,7 +172,7 @@ def test_an_exact_state_dict_replaces_the_replay(name, monkeypatch):
     monkeypatch.setattr(
         "trainloop.run.restoring.Progress.move_to", lambda self, done: moves.append(self._unit)
     )
-    for stop in range(2, 9):
+    for stop in range(2, 12):
         moves = []
         make(SOURCES[name], stop_at_step=stop).fit()
         assert moves == ["step"]

@@ -51,6 +51,9 @@ def can_seek(stream: Any) -> bool:
 def start_epoch(stream: Any, epoch: int) -> None:
     if _is_litdata(stream):  # it counts its own passes and its workers' turns, peeks included
         stream.current_epoch, stream.restore, stream._worker_idx = epoch, False, None
+        # Its epochs count from 1, and a loaded state leaves the dataset's count as it finds it.
+        stream.dataset.reset_state_dict()
+        stream.dataset.set_epoch(epoch + 1)
 
 
 def cursor_of(stream: Any) -> Any:
