@@ -58,7 +58,7 @@ class Trainer:
         self.optimizer = building.build_optimizer(optimizer, self.model)
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
-        self._run = Run(self)
+        self._run = Run(self, base=Trainer)
         self.scheduler = self._run.build_scheduler(scheduler)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -135,7 +135,7 @@ class Trainer:
 
     def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
         """Turn what `eval_step` returned, over all batches and processes, into numbers."""
-        if not self.__overrides("eval_metrics"):
+        if not self._run.is_overridden("eval_metrics"):
             return outputs  # where a per-sample value is an error, and does not just vanish
         return {name: value for name, value in outputs.items() if evaluation.is_scalar(value)}
 
@@ -277,7 +277,7 @@ class Trainer:
         state, run = self.state, self._run
         means = run.meter.take("epoch")
         self.__schedule("epoch")
-        if self.__overrides("on_epoch_end"):
+        if run.is_overridden("on_epoch_end"):
             state.rng.use("hooks", state.step, part=2)
             with run.data.watching_curriculum():
                 self.on_epoch_end()
@@ -302,7 +302,7 @@ class Trainer:
         row: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
         row = row | values | self._run.meter.take("hooks") | row
         self._run.log_files.add_row(row)
-        if distributed.is_main() and self.__overrides("on_log"):
+        if distributed.is_main() and self._run.is_overridden("on_log"):
             with state.rng.undone():
                 state.rng.use("hooks", state.step)
                 self.on_log(row)
@@ -310,9 +310,6 @@ class Trainer:
     def __weight(self, batch: Any) -> float:
         known = self._run.current_update().weight_of(batch)
         return self.loss_weight(batch) if known is None else known
-
-    def __overrides(self, name: str) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
 
 
 def _returned(method: str, value: Any, kind: type) -> Any:

@@ -2,28 +2,28 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainloop import distributed, replicas, runtime
 from trainloop.checkpoint import files, logs
-from trainloop.checkpoint.folder import Checkpoint, RunFolder
+from trainloop.checkpoint.folder import RunFolder
 from trainloop.checkpoint.origin import Origin
 from trainloop.data.opening import open_source
-from trainloop.data.search import unsharded
 from trainloop.data.source import Position, Window
-from trainloop.errors import Diverged, Interrupted, ResumeError, SaveError, UsageError
+from trainloop.errors import Diverged, Interrupted, SaveError, UsageError
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.log_files import LogFiles
 from trainloop.reporting.meter import Meter
-from trainloop.run import building, messages, planning, restoring, resuming, saving
+from trainloop.run import building, messages, planning, saving, starting
 from trainloop.run.evaluator import Evaluator
-from trainloop.run.holdings import Holdings, record_origin
-from trainloop.run.resuming import Changes, Request
+from trainloop.run.holdings import Holdings
+from trainloop.run.resuming import Request
+from trainloop.run.starting import Start
 from trainloop.stopping import Stopper
-from trainloop.update import LossScaler, Update, clear_gradients, forbid_direct_steps
+from trainloop.update import Update, clear_gradients, forbid_direct_steps
 
 if TYPE_CHECKING:
     from trainloop.trainer import Trainer
@@ -32,8 +32,17 @@ if TYPE_CHECKING:
 class Run:
     """One for each Trainer. It may be opened several times."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer, self.state = trainer, trainer.state
+    # These belong to one `fit`, and are set as it opens.
+    stopper: Stopper
+    folder: RunFolder | None
+    holdings: Holdings
+    total_steps: int | None
+    checkpointer: saving.Checkpointer
+    progress: Progress
+    may_draw_in_update: bool
+
+    def __init__(self, trainer: "Trainer", base: type["Trainer"]) -> None:
+        self.trainer, self.state, self._base = trainer, trainer.state, base
         self.data = open_source(trainer.loader, trainer.config.seed, "data")
         self.evaluator = Evaluator(self)
         self.meter, self.log_files = Meter(), LogFiles()
@@ -42,10 +51,10 @@ class Run:
         self.update: Update | None = None
         # None until the Trainer's state has been trained or restored.
         self.origin: Origin | None = None
-        self._scheduler_factory: building.SchedulerFactory | None = None
-        self._data_settings: dict[str, Any] | None = None
+        self.scheduler_factory: building.SchedulerFactory | None = None
+        self.data_settings: dict[str, Any] = {}
         # An error may have left the state half-way through a step or a restore.
-        self._is_torn = False
+        self.is_torn = False
 
     @cached_property
     def board(self) -> Any:
@@ -54,24 +63,22 @@ class Run:
         log_dir = (self.trainer.config.folder or Path()) / "tensorboard"
         return Board(self.log_files, str(log_dir), lambda: self.state.step)
 
-    @property
-    def has_custom_step(self) -> bool:
-        return self.trainer.train_step.__module__ != "trainloop.trainer"
+    def is_overridden(self, name: str) -> bool:
+        function = getattr(getattr(self.trainer, name), "__func__", None)
+        return function is not getattr(self._base, name)
 
     @property
     def has_standard_update(self) -> bool:
         """Whether only trainloop's and torch's own code runs in an update."""
-        trainer = self.trainer
-        is_torchs = type(trainer.optimizer).__module__.startswith("torch.optim.")
-        is_ours = trainer.optimizer_step.__module__ == "trainloop.trainer"
-        return is_torchs and is_ours and not self.has_custom_step
+        is_torchs = type(self.trainer.optimizer).__module__.startswith("torch.optim.")
+        return is_torchs and not any(map(self.is_overridden, ("train_step", "optimizer_step")))
 
     def build_scheduler(self, scheduler: Any) -> Any:
         config = self.trainer.config
         if callable(scheduler) and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
-            self._scheduler_factory = building.SchedulerFactory(scheduler, self.trainer.optimizer)
+            self.scheduler_factory = building.SchedulerFactory(scheduler, self.trainer.optimizer)
             size = config.batches_per_step or distributed.size()
-            return self._scheduler_factory(planning.schedule_length(config, self.data, size))
+            return self.scheduler_factory(planning.schedule_length(config, self.data, size))
         return scheduler
 
     @contextmanager
@@ -81,7 +88,7 @@ class Run:
         request = Request(
             resume_from, restart, [allowed] if isinstance(allowed, str) else [*allowed]
         )
-        self._check(request)
+        starting.check_request(self, request)
         config = self.trainer.config
         self.stopper = Stopper(config)
         self.folder = RunFolder(config.folder) if config.folder else None
@@ -94,115 +101,38 @@ class Run:
                 saving.claim_folder(self.folder.path, stack)
             stack.push(self._close)
             self.is_open = True
-            self._start(request, stack)
+            start = starting.begin(self, request)
+            distributed.on_main(lambda: self._rewind_folder(start, request))
+            self._prepare_steps(start, stack)
             yield self
             self._finish()
 
-    def _check(self, request: Request) -> None:
-        trainer = self.trainer
-        if self.is_open:
-            raise UsageError("fit is already running on this Trainer")
-        if request.restart and request.resume_from is not None:
-            raise UsageError("give either --resume-from or --restart, not both")
-        if request.restart and self.origin is not None:
-            raise ResumeError("this Trainer has already trained: build a new one to restart")
-        if not isinstance(trainer.scaler, LossScaler | None):
-            raise UsageError(
-                'self.scaler is trainloop\'s own: remove yours, and set precision="fp16"'
-            )
-        if trainer.config.monitor and trainer.eval_loader is None:
-            raise UsageError("train.monitor needs an eval_loader")
-        building.check_scheduler(trainer.scheduler, trainer.config)
-
-    def _start(self, request: Request, stack: ExitStack) -> None:
-        """Nothing in the folder changes until every check has passed."""
-        trainer, config, state = self.trainer, self.trainer.config, self.state
-        start = distributed.on_main(lambda: resuming.choose_start(self.folder, request))
-        if start:
-            runtime.adopt_thread_count(start.manifest["environment"]["threads"])
-        elif self._is_torn:
-            raise ResumeError("this Trainer failed half-way with no checkpoint: build a new one")
-        self.holdings = holdings = Holdings(trainer)
-        holdings.prepare()
-        size = self._plan(start)
-        origin = self.origin or record_origin(trainer)
-        description: dict[str, Any] = {
-            "settings": resuming.config_settings(config, size) | self._identify() | origin.settings,
-            "origin": origin.identity,
-            "environment": runtime.describe(config, trainer.device, holdings.modules.values()),
-        }
-        changes, notes = distributed.on_main(
-            lambda: resuming.check(start, description, state, config, request.allowed, origin)
-        )
-        if start and "initial_weights" not in request.allowed:  # those of the run's first start
-            first = start.manifest["origin"].get("initial_weights")
-            description["origin"] = origin.identity | {"initial_weights": first}
-        if start and self.origin:
-            notes.append("Note: the checkpoint replaces whatever was set on this Trainer since.")
-        if self.origin and any(not key.startswith(("train.", "eval_")) for key in changes):
-            raise ResumeError("this Trainer has already trained: build a new one to change it")
-        if start:
-            saved = restoring.read(start, request.allowed, trainer.device)
-            self.origin, self._is_torn = origin, True
-            restoring.apply(self, origin, saved, changes)
-            del saved  # which maps the files
-        self.origin, self._is_torn, state.batches_per_step = origin, True, size
-        state.finished = state.is_over(config) and not state.evaluation_cut
-        messages.opening(self, start, changes, notes)
-        if not self.should_stop():
-            restoring.seek(self, request.allowed)
-        distributed.on_main(lambda: self._rewind_folder(start, request, changes))
-
-        self.checkpointer = saving.Checkpointer(self, origin, description, start)
+    def _prepare_steps(self, start: Start, stack: ExitStack) -> None:
+        trainer, config, is_alone = self.trainer, self.trainer.config, distributed.size() == 1
+        self.checkpointer = saving.Checkpointer(self, start)
         stack.push(lambda kind, *_: self.checkpointer.close(cancel=kind is KeyboardInterrupt))
-        self.progress = stack.enter_context(closing(Progress("step", state.step, self.total_steps)))
-        if trainer.scaler or trainer.scheduler or config.clip_grad_norm or distributed.size() > 1:
-            stack.enter_context(forbid_direct_steps(holdings.optimizers, lambda: self.update))
-        self._parameters, self._first_step = holdings.parameters(), state.step
+        self.progress = Progress("step", self.state.step, self.total_steps)
+        stack.callback(self.progress.close)
+        if trainer.scaler or trainer.scheduler or config.clip_grad_norm or not is_alone:
+            stack.enter_context(forbid_direct_steps(self.holdings.optimizers, lambda: self.update))
         # Setting the update stream is a tenth of a tiny model's step, and torch never draws there.
-        self.may_draw_in_update = not (self.has_standard_update and distributed.size() == 1)
-        self._syncs_buffers = distributed.size() > 1 and bool(holdings.buffers())
+        self.may_draw_in_update = not (self.has_standard_update and is_alone)
+        self._parameters, self._first_step = self.holdings.parameters(), self.state.step
+        self._syncs_buffers = not is_alone and bool(self.holdings.buffers())
         self._overdue_batch = math.inf if config.max_steps else 2 * (self.data.length or math.inf)
         self.meter.restart_clock()
 
-    def _plan(self, start: Checkpoint | None) -> int:
-        """Look at the data, and settle the run's length. Returns the batches per step."""
-        trainer, config = self.trainer, self.trainer.config
-        earlier = start.manifest["state"] if start else self.state.to_json() if self.origin else {}
-        size = config.batches_per_step or earlier.get("batches_per_step") or distributed.size()
-        if self._data_settings is None:
-            self._data_settings = resuming.data_settings(self.data, first_start=start is None)
-        planning.check_data(config, self.data, size)
-        modules = self.holdings.modules.values()
-        planning.check_dealing(
-            self.data, size, modules, self.has_custom_step, is_first_start=not earlier
-        )
-        self.total_steps = planning.total_steps(config, self.data, size)
-        length, factory = planning.schedule_length(config, self.data, size), self._scheduler_factory
-        if factory and self.origin is None and factory.is_stale(trainer.scheduler, length):
-            trainer.scheduler = factory(length)
-        return size
-
-    def _identify(self) -> dict[str, Any]:
-        found, loaders = dict(self._data_settings or {}), self.trainer.eval_loader
-        if self.trainer.config.monitor:  # the evaluation data then decides what is best
-            with unsharded(loaders):
-                for prefix, source in self.evaluator.sources(loaders).items():
-                    for key, value in resuming.data_settings(source, first_start=False).items():
-                        if key.startswith("data."):
-                            found[f"eval_{key}.{prefix}".rstrip("./")] = value
-        return found
-
-    def _rewind_folder(self, start: Checkpoint | None, request: Request, changes: Changes) -> None:
+    def _rewind_folder(self, start: Start, request: Request) -> None:
         if self.folder is None:
             return
+        checkpoint = start.checkpoint
         with files.explaining_failure(self.folder.path):
-            if aside := self.folder.rewind_to(start):
+            if aside := self.folder.rewind_to(checkpoint):
                 say(f"What came after this point is kept in {aside}.")
             if self.state.best and "best" not in self.folder.pointers():
                 say(f"The best checkpoint so far, of step {self.state.best['step']}, is gone.")
             if aside or not (self.state.finished and self.folder.status == "finished"):
-                details = {"from": start and start.path.name, "changes": changes}
+                details = {"from": checkpoint and checkpoint.path.name, "changes": start.changes}
                 self.folder.record("running", step=self.state.step, **details, **request.describe())
                 self._is_in_history = True
                 self.log_files.open(logs.paths(self.folder.path))
@@ -250,7 +180,7 @@ class Run:
         state = self.state
         self.meter.settle()
         path, state.digest = self.checkpointer.finish()
-        self._is_torn = False
+        self.is_torn = False
         self._record("finished" if state.finished else "paused", digest=state.digest)
         reason = None if state.finished else self.stopper.reason
         messages.closing(state, path, reason)

@@ -5,19 +5,18 @@ import time
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trainloop import distributed
 from trainloop.checkpoint import contents, files, logs, saver
 from trainloop.checkpoint.capture import Capture
 from trainloop.checkpoint.deferring import FrozenWeights
-from trainloop.checkpoint.folder import Checkpoint
-from trainloop.checkpoint.origin import Origin
 from trainloop.config import TrainConfig, is_due
 from trainloop.errors import UsageError
 from trainloop.hashing import content_hash
 from trainloop.reporting.console import say
 from trainloop.run import planning
+from trainloop.run.starting import Start
 from trainloop.state import RunState
 
 if TYPE_CHECKING:
@@ -67,18 +66,17 @@ def kept_names(state: RunState, config: TrainConfig) -> list[str]:
 class Checkpointer:
     """For one `fit`. All processes call these methods together, and the main one writes."""
 
-    def __init__(
-        self, run: "Run", origin: Origin, description: dict[str, Any], start: Checkpoint | None
-    ) -> None:
-        self._run, self._origin, self._description = run, origin, description
+    def __init__(self, run: "Run", start: Start) -> None:
+        self._run, self._origin, self._description = run, start.origin, start.description
         self._state, self._config, self._folder = run.state, run.trainer.config, run.folder
         self._saver = None
         if self._folder and distributed.is_main():
             self._saver = saver.Saver(self._folder, self._config)
         self._frozen = None if self._config.save_frozen else FrozenWeights()
         self._may_defer = self._config.save_in_background
-        self._saved_at = self._progress() if start else None
-        self._newest = start and saver.Saved(start.path, start.manifest["digest"], None)
+        resumed = start.checkpoint
+        self._saved_at = self._progress() if resumed else None
+        self._newest = resumed and saver.Saved(resumed.path, resumed.manifest["digest"], None)
 
     def _progress(self) -> tuple[int, bool]:
         return self._state.step, self._state.evaluation_cut
