@@ -60,10 +60,13 @@ def describe(config: TrainConfig, device: torch.device, modules: Iterable[nn.Mod
     }
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def adopt_thread_count(saved: int) -> None:
     """The thread count changes the bits of sums, so use the saved one where the cores allow."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if saved <= max(cores, torch.get_num_threads()):
+    if saved <= max(count_cores(), torch.get_num_threads()):
         torch.set_num_threads(saved)
 
 

@@ -147,46 +147,57 @@ def frozen():
         )
 
 
+def load_with_dcp(trainer):
+    state = dcp_state(trainer)
+    dcp.load(state, checkpoint_id="dcp")
+    set_state_dict(
+        trainer.model,
+        trainer.optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+    )
+
+
+LOADERS = {
+    "trainloop (all of fit)": lambda trainer: trainer.fit,
+    "accelerate": lambda trainer: partial(accelerator_for(trainer).load_state, "accelerate"),
+    "dcp": lambda trainer: partial(load_with_dcp, trainer),
+    "control (nothing)": lambda trainer: lambda: None,
+}
+
+
+def time_restore(name):
+    load = LOADERS[name](make(stop_at_step=1))
+    gc.collect()
+    with contextlib.redirect_stdout(io.StringIO()):
+        return timed(load)
+
+
 def restore():
-    """Into a model that is built and has not trained, from a warm page cache."""
+    """Into a model that is built and has not trained, from a warm page cache.
 
-    def with_dcp(trainer):
-        state = dcp_state(trainer)
-        dcp.load(state, checkpoint_id="dcp")
-        set_state_dict(
-            trainer.model,
-            trainer.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
-
-    def step(trainer):
-        for parameter in trainer.model.parameters():
-            parameter.grad = parameter.detach()
-        trainer.optimizer.step()
-
-    loaders = {
-        "trainloop (all of fit)": lambda trainer: trainer.fit,
-        "accelerate": lambda trainer: partial(accelerator_for(trainer).load_state, "accelerate"),
-        "dcp": lambda trainer: partial(with_dcp, trainer),
-        "control (nothing)": lambda trainer: lambda: None,
-    }
-    loads, steps = defaultdict(list), defaultdict(list)
-    with scratch():
+    A real resume is a new process, which must get its memory from the kernel. One that has
+    restored before reuses what it freed.
+    """
+    with scratch(), fresh_processes() as pool:
         (trained := make(stop_at_step=1)).fit()
         accelerator_for(trained).save_state("accelerate")
         dcp.save(dcp_state(trained), checkpoint_id="dcp")
         del trained
-        for _ in range(4):
-            for name, loader in loaders.items():
-                trainer = make(stop_at_step=1)
-                gc.collect()
-                loads[name].append(timed(loader(trainer)))
-                steps[name].append(loads[name][-1] + timed(step, trainer))
-    for title, results in (("Restore", loads), ("Restore and one optimizer step", steps)):
-        median = report(title, {name: times[1:] for name, times in results.items()})
+        new, used = defaultdict(list), defaultdict(list)
+        for name in [*LOADERS] * (ROUNDS + 1):
+            used[name].append(time_restore(name))
+        for name in [*LOADERS] * ROUNDS:
+            new[name].append(pool.apply(time_restore, [name]))
+    used = {name: times[1:] for name, times in used.items()}
+    for title, results in (("in a new process", new), ("in a used process", used)):
+        median = report(f"Restore {title}", results)
         ratios = (median["trainloop (all of fit)"] / median[name] for name in ("accelerate", "dcp"))
         print("  against accelerate {:.2f}x, dcp {:.2f}x".format(*ratios))
+
+
+def fresh_processes():
+    return multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
 
 
 def peak(config):
@@ -204,7 +215,7 @@ def memory():
             f"{mode}, fresh": common | {"stop_at_step": 4},
             f"{mode}, resumed": common | {"stop_at_step": 8},
         }
-    with scratch(), multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    with scratch(), fresh_processes() as pool:
         peaks = {name: [pool.apply(peak, [config])] for name, config in runs.items()}
     report("Peak resident memory", peaks, "GB")
 

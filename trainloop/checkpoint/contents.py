@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from trainloop import bulk
 from trainloop.checkpoint.encoding import Encoder, Known, decode
 from trainloop.checkpoint.folder import Checkpoint
 from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
@@ -79,31 +80,36 @@ def _load_copies(path: Path) -> dict[str, Tensor]:
         names = list(file.keys())
     while names:
         with safe_open(path, "pt") as file:
-            size = 0
+            pairs, size = [], 0
             while names and size < _MAPPED_BYTES:
-                copies[names[-1]] = tensor = file.get_tensor(names[-1]).clone()
-                size += tensor.nbytes
-                names.pop()
+                mapped = file.get_tensor(name := names.pop())
+                copies[name] = bulk.empty_like(mapped)
+                pairs.append((copies[name], mapped))
+                size += mapped.nbytes
+            bulk.copy(pairs)
     return copies
 
 
-def read(checkpoint: Checkpoint, copy_optimizers: bool = False) -> Contents:
+def read(
+    checkpoint: Checkpoint, optimizers: Literal["mapped", "copied"] | None = "mapped"
+) -> Contents:
     """Of a verified checkpoint. The tensors are mapped from its files: copy what you keep."""
 
-    def table(name: str) -> Any:
-        load = _load_copies if copy_optimizers and name == OPTIMIZER_FILE else load_file
+    def table(name: str, copied: bool = False) -> Any:
+        load = _load_copies if copied else load_file
         listed = name in checkpoint.manifest["files"]
         return (load(checkpoint.path / name) if listed else {}).__getitem__
 
     with malformed_as_damage(checkpoint):
         tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
         rest = table("state.safetensors")
-        return Contents(
-            {"model": decode(tree["model"], table(MODEL_FILE)), **decode(tree["weights"], rest)},
-            decode(tree["optimizers"], table(OPTIMIZER_FILE)),
-            decode(tree["processes"], rest),
-            copy_optimizers,
-        )
+        found = Contents(processes=decode(tree["processes"], rest))
+        found.weights = {"model": decode(tree["model"], table(MODEL_FILE))}
+        found.weights |= decode(tree["weights"], rest)
+        if optimizers:
+            found.owns_optimizers = copied = optimizers == "copied"
+            found.optimizers = decode(tree["optimizers"], table(OPTIMIZER_FILE, copied))
+        return found
 
 
 def flatten(contents: Contents) -> dict[str, Any]:

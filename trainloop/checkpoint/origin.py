@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from trainloop import rng
+from trainloop import bulk, rng
 from trainloop.checkpoint import optimizers, settings, weights
 from trainloop.checkpoint.contents import SECTIONS, join
 from trainloop.checkpoint.encoding import Unsaveable
@@ -249,7 +249,7 @@ class Origin:
             for name, layer in weights.layers_of(module).items()
             if layer is module or not self.name_of(layer)
         }
-        frozen = []
+        frozen, tensors = [], {}
         for name, layer in layers.items():
             if name != path:
                 self._register(layer, name)
@@ -260,13 +260,14 @@ class Origin:
                     continue
                 self._register(tensor, own := join(name, key))
                 if not is_lazy(tensor):
-                    self.hashes[own] = content_hash(tensor.detach())
+                    tensors[own] = tensor
                     if path == "loss_fn" and key in layer._buffers:  # such as class weights
                         self.settings[own] = tensor.flatten().tolist()
                 if key in layer._parameters and not is_lazy(tensor):
                     dtype = str(tensor.dtype).removeprefix("torch.")
                     self.settings[f"{own}.shape"] = f"{dtype}{list(tensor.shape)}"
                     frozen += [own] * (not tensor.requires_grad)
+        self.hashes |= zip(tensors, bulk.hashes(tensors.values()), strict=True)
         self.settings[f"{path}.frozen"] = sorted(frozen)
         self.settings[f"{path}.in_eval_mode"] = sorted(n for n in layers if not layers[n].training)
         for name, layer in layers.items():

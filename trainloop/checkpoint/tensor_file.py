@@ -5,13 +5,12 @@ already the file's image.
 """
 
 import json
-import mmap
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from trainloop import bulk
 from trainloop.checkpoint.files import CHUNK_BYTES
 from trainloop.hashing import tensor_bytes
 
@@ -61,9 +60,7 @@ class Snapshot:
         self._layout = self._layout_of(tensors)
         header, names = _lay_out(tensors)
         sizes = [tensors[name].nbytes for name in names]
-        self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # huge pages, where the system has them
-            self._image.madvise(mmap.MADV_HUGEPAGE)
+        self._image = bulk.allocate(len(header) + sum(sizes))
         self._image[: len(header)] = header
         pieces = torch.frombuffer(self._image, dtype=torch.uint8)[len(header) :].split(sizes)
         self.tensors = {
@@ -79,8 +76,7 @@ class Snapshot:
         return self._layout == self._layout_of(tensors)
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self.tensors[name].copy_(tensor)
+        bulk.copy((self.tensors[name], tensor) for name, tensor in tensors.items())
 
     def stream(self) -> Iterator[memoryview]:
         return _in_chunks(memoryview(self._image))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from trainloop import bulk
 from trainloop.checkpoint import contents
 from trainloop.checkpoint.encoding import Known
 from trainloop.checkpoint.folder import open_checkpoint
@@ -57,6 +58,8 @@ def restore(
     }
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     current = {plain(name): value for name, value in live.items()}
+    # By the target's id, so that no two threads write to a tied weight.
+    to_copy: dict[int, tuple[Tensor, Tensor]] = {}
     to_load = {}
     for name, value in saved.items():
         if name in keep:
@@ -78,7 +81,7 @@ def restore(
             beside = target if target is not None else next(module.parameters(), value)
             layer._buffers[key] = value.to(beside.device, copy=True)
         elif id(target) in own and _is_alike(target, value):
-            target.copy_(value)
+            to_copy[id(target)] = target.detach(), value
         elif name in current and (id(target) not in own or is_lazy(target)):
             to_load[name] = value
         elif not partly:
@@ -86,6 +89,7 @@ def restore(
             raise ResumeError(f"{path}.{name} was saved as {_shape(value)}, and {now}")
     if not partly and (missing := sorted(current.keys() - saved.keys() - buffers.keys())):
         raise ResumeError(f"the checkpoint has no {path}.{missing[0]}")
+    bulk.copy(to_copy.values())
     # Only for what a plain copy cannot do: it takes quadratic time in the number of layers.
     if to_load:
         wrapped: Any = OrderedDict((n, to_load[plain(n)]) for n in live if plain(n) in to_load)
@@ -104,7 +108,7 @@ def _shape(value: Any) -> str:
 
 def read_weights(checkpoint: str | Path, module: str = "model") -> dict[str, Any]:
     """The weights of `model`, or of another module on the Trainer, such as `ema.module`."""
-    found = contents.read(open_checkpoint(checkpoint)).weights
+    found = contents.read(open_checkpoint(checkpoint), optimizers=None).weights
     by_name = {path.removeprefix("trainer."): weights for path, weights in found.items()}
     owner = next((name for name in by_name if f"{module}.".startswith(f"{name}.")), "")
     prefix = f"{module}.".removeprefix(f"{owner}.")

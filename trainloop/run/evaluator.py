@@ -88,7 +88,7 @@ class Evaluator:
         origin = self._run.origin or record_origin(self._trainer)
         now = Capture(origin, strict=False, copies=True)
         present, position = now.contents(copies=True), state.to_json()
-        saved = contents.read(checkpoint)
+        saved = contents.read(checkpoint, optimizers=None)
         changed = settings.differences(checkpoint.manifest["settings"], origin.settings)
         for key, (old, new) in changed.items():
             if key.startswith("model.") and distributed.is_main():

@@ -35,7 +35,7 @@ class Loaded(NamedTuple):
 def read(start: Checkpoint, allowed: Collection[str], device: torch.device) -> Loaded:
     """It touches no state yet."""
     # For another device, each tensor goes there straight from the file.
-    saved = contents.read(start, copy_optimizers=device.type == "cpu")
+    saved = contents.read(start, optimizers="copied" if device.type == "cpu" else "mapped")
     before = start.manifest["environment"]["processes"]
     with contents.malformed_as_damage(start):
         Meter().load(start.manifest["logs"]["means"])
