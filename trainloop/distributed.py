@@ -24,7 +24,9 @@ _size = 0
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.getenv("RANK", 0)) % size()
+    if size() == 1:
+        return 0
+    return dist.get_rank() if dist.is_initialized() else int(os.getenv("RANK", 0))
 
 
 def size() -> int:

@@ -18,7 +18,6 @@ from trainloop.data.batches import count_samples, default_loss, default_weight, 
 from trainloop.data.source import Source, Window
 from trainloop.errors import UsageError
 from trainloop.reporting.console import format_values, say
-from trainloop.reporting.meter import frozen_number
 from trainloop.rng import RngStreams
 from trainloop.run import building
 from trainloop.run.lifecycle import Run
@@ -115,15 +114,16 @@ class Trainer:
     @as_update
     def optimizer_step(self, optimizer: Optimizer | None = None) -> None:
         """Clip, check, step and zero an optimizer. For the main one, schedule too."""
-        optimizer, update = optimizer or self.optimizer, self._run.current_update()
+        optimizer = optimizer or self.optimizer
+        update, meter = self._run.current_update(), self._run.meter
         norm = update.clip(optimizer, self.config.clip_grad_norm)
         if not update.is_overflow(norm):
             if norm is not None:
-                self._run.note("finite", "gradient norm", norm)
+                meter.require_finite("gradient norm", norm)
             if optimizer is self.optimizer:
-                self._run.note("newest", "lr", frozen_number("lr", optimizer.param_groups[0]["lr"]))
+                meter.replace("lr", optimizer.param_groups[0]["lr"])
                 if norm is not None:
-                    self._run.note("steps", "grad_norm", norm)
+                    meter.add("grad_norm", norm)
             update.step(optimizer, closure=lambda: self.__reevaluate(optimizer))
             if optimizer is self.optimizer:
                 self.__schedule("step")
@@ -157,15 +157,13 @@ class Trainer:
         update = self._run.current_update()
         weight = update.own_weight if batch is None else self.__weight(batch)
         if weight:
-            self._run.note("finite", "loss", loss.detach())
+            self._run.meter.require_finite("loss", loss)
         update.backward(loss, weight)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the next row, averaged since the last one. It causes no device sync."""
         for name, value in values.items():
-            self._run.note(
-                "steps" if self._run.update else "hooks", name, frozen_number(name, value)
-            )
+            self._run.meter.add(name, value)
 
     def stop(self) -> None:
         """Finish the run after this step, on all processes."""
@@ -185,11 +183,12 @@ class Trainer:
         run.meter.samples += sum(map(count_samples, window.batches))
         batches = [to_device(batch, self.device) for batch in window.batches]
         run.update = update = Update(batches, window.numbers, weights, self.scaler)
+        run.meter.step_weight = update.own_weight
         try:
             values = self.train_step(list(batches))
             self.log(**_returned("train_step", {} if values is None else values, Mapping))
         finally:
-            run.update = None
+            run.update = run.meter.step_weight = None
         if self.scaler:
             self.scaler.update(update.overflowed)
         state.step += 1
@@ -201,9 +200,9 @@ class Trainer:
     def __accumulate(self, batches: list[Any]) -> Tensor | float:
         """Forward and backward for each batch. Returns their weighted mean loss."""
         update, mean = self._run.current_update(), None
-        for batch in batches:
+        for place, batch in enumerate(batches):
             if weight := self.__weight(batch):  # or the mean over no targets is NaN
-                update.seed_for(batch, self.state.rng)
+                update.seed_for(batch, place, self.state.rng)
                 with self.autocast():
                     loss = _returned("compute_loss", self.compute_loss(batch), Tensor)
                 self.backward(loss, batch)
@@ -234,11 +233,12 @@ class Trainer:
         if state.epoch_exhausted and not run.evaluator.was_abandoned:
             self.__end_epoch()
         run.agree()
-        if state.is_over(config) and not run.evaluator.was_abandoned:
+        is_over = state.is_over(config)
+        if is_over and not run.evaluator.was_abandoned:
             self.__log_steps()
             self.__score(scheduled=False)
         state.evaluation_cut = run.evaluator.was_abandoned
-        state.finished = state.is_over(config) and not state.evaluation_cut
+        state.finished = is_over and not state.evaluation_cut
         run.checkpointer.save_if_due()
 
     def __eval_pass(self, source: Source) -> dict[str, Any] | None:
@@ -308,7 +308,7 @@ class Trainer:
                 self.on_log(row)
 
     def __weight(self, batch: Any) -> float:
-        known = self._run.current_update().weight_of(batch)
+        known = self._run.current_update().weights.get(id(batch))
         return self.loss_weight(batch) if known is None else known
 
 

@@ -46,7 +46,9 @@ class Update:
     def __init__(
         self, batches: list[Any], numbers: list[int], weights: list[float], scaler: Any
     ) -> None:
-        self.batches, self.numbers, self.weights = batches, numbers, weights
+        self.batches, self.numbers = batches, numbers
+        # By each batch's id.
+        self.weights = dict(zip(map(id, batches), weights, strict=True))
         self.own_weight = sum(weights)
         self._wait_for_weight = distributed.start_total([self.own_weight])
         self.scaler: LossScaler | None = scaler
@@ -63,16 +65,17 @@ class Update:
         """Over all processes. It is summed during the first forward pass."""
         return self._wait_for_weight()[0]
 
-    def weight_of(self, batch: Any) -> float | None:
-        return next(
-            (w for own, w in zip(self.batches, self.weights, strict=True) if own is batch), None
-        )
+    def seed_for(self, batch: Any, place: int, streams: RngStreams) -> None:
+        """Set the model stream from one of this step's batches. It starts out set for the first.
 
-    def seed_for(self, batch: Any, streams: RngStreams) -> None:
-        """Set the model stream from one of this step's batches. It starts out set for the first."""
-        for own, number in zip(self.batches, self.numbers, strict=True):
-            if own is batch and (self._used_backward or number != self.numbers[0]):
-                streams.use("model", number)
+        `place` tells apart the uses of one object that a loader gives several times.
+        """
+        if id(batch) not in self.weights:
+            return
+        if place >= len(self.batches) or self.batches[place] is not batch:
+            place = [*map(id, self.batches)].index(id(batch))
+        if place or self._used_backward:
+            streams.use("model", self.numbers[place])
 
     def backward(self, loss: Tensor, weight: float) -> None:
         self._used_backward = True

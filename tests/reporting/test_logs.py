@@ -95,6 +95,7 @@ def test_no_value_is_read_between_log_steps(monkeypatch):
         clip_grad_norm=1.0,
         save_in_background=False,
     )
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # on the host, a read costs nothing
     for name in ("item", "tolist", "__float__", "__bool__"):
         method = getattr(torch.Tensor, name)
 

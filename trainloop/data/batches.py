@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate, get_worker_info
 
 from trainloop.errors import UsageError
 
 IGNORED_LABEL = -100
 # dict first, which spares most batches the slow check against an abstract class.
 _MAPPINGS = (dict, Mapping)
+_HOST = torch.device("cpu")
 # Their mean divides by the sum of the labels' weights.
 _CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
@@ -38,8 +40,20 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def collate(samples: Any) -> Any:
+    """`default_collate` with fewer checks, which are a quarter of its time for a small batch."""
+    first = samples[0]
+    if type(first) is dict:
+        return {key: collate([sample[key] for sample in samples]) for key in first}
+    if type(first) is tuple and len(set(map(len, samples))) == 1:
+        return list(map(collate, zip(*samples, strict=True)))
+    is_dense = type(first) is Tensor and first.layout is torch.strided and not first.is_nested
+    # In a worker, torch stacks straight into shared memory.
+    return torch.stack(samples) if is_dense and not get_worker_info() else default_collate(samples)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
+    if device == _HOST:
         return batch
     if hasattr(batch, "to") and not isinstance(batch, Tensor | Mapping):
         return batch.to(device)  # a batch type of its own, such as a graph

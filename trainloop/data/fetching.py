@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from trainloop import rng
-from trainloop.data import workers
+from trainloop.data import batches, workers
 from trainloop.data.reseeding import Reseeder
 from trainloop.data.search import epoch_listeners, set_epoch
 from trainloop.data.source import PROBE_SEED, Position
@@ -43,6 +43,8 @@ class BatchMaker(data.Dataset):
         is_default = self._collate is data.default_collate
         self._can_gather = is_default and _is_in_memory(self.dataset)
         self._is_plain_list = is_default and type(self.dataset) is list
+        if is_default:
+            self._collate = batches.collate
 
     def start_epoch(self, epoch: int, seed: object) -> None:
         self._epoch, self._seed, self._process = epoch, seed, None
@@ -70,14 +72,12 @@ class BatchMaker(data.Dataset):
         return self._collate(samples if self._is_batched else samples[0])
 
     def _samples(self, task: Task) -> Any:
-        key: Any = task.keys
+        dataset = self.dataset
+        key: Any = task.keys  # in the end the one that failed
         try:
-            if self._is_batched and getattr(self.dataset, "__getitems__", None):
-                return self.dataset.__getitems__(task.keys)
-            samples = []
-            for key in task.keys:
-                samples.append(self.dataset[key])
-            return samples
+            if self._is_batched and getattr(dataset, "__getitems__", None):
+                return dataset.__getitems__(task.keys)
+            return [dataset[key := one] for one in task.keys]
         except Exception as error:
             batch = task.number - task.position.first_number
             place = f"in batch {batch} of epoch {task.position.epoch}"

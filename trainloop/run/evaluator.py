@@ -67,7 +67,7 @@ class Evaluator:
                 stack.enter_context(distributed.sharing_failure())
                 stack.enter_context(runtime.exact_arithmetic(trainer.config))
                 stack.callback(setattr, run, "meter", run.meter)
-                run.meter = Meter()
+                run.meter = Meter(run.state)
                 holdings.prepare()
             elif checkpoint is not None:  # it may be the one that is being written
                 distributed.on_main(lambda: run.checkpointer.collect(wait=True))

@@ -45,7 +45,7 @@ class Run:
         self.trainer, self.state, self._base = trainer, trainer.state, base
         self.data = open_source(trainer.loader, trainer.config.seed, "data")
         self.evaluator = Evaluator(self)
-        self.meter, self.log_files = Meter(), LogFiles()
+        self.meter, self.log_files = Meter(self.state), LogFiles()
         self.is_open = self.stop_requested = False
         # The step that is under way.
         self.update: Update | None = None
@@ -146,10 +146,6 @@ class Run:
         if self.update is None:
             raise UsageError("backward and optimizer_step work only inside train_step")
         return self.update
-
-    def note(self, group: str, name: str, value: Any) -> None:
-        weight = self.update.own_weight if self.update else 1
-        self.meter.add(self.state.step + bool(self.update), group, name, value, weight)
 
     def next_window(self) -> Window:
         if self.trainer.loader is not self.data.loader:

@@ -17,7 +17,7 @@ from trainloop.data.source import Position
 from trainloop.errors import Interrupted, ResumeError
 from trainloop.hashing import content_hash
 from trainloop.reporting.console import Progress, say
-from trainloop.reporting.meter import Meter
+from trainloop.reporting.meter import parse_means
 from trainloop.run.resuming import Changes
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def read(start: Checkpoint, allowed: Collection[str], device: torch.device) -> L
     saved = contents.read(start, optimizers="copied" if device.type == "cpu" else "mapped")
     before = start.manifest["environment"]["processes"]
     with contents.malformed_as_damage(start):
-        Meter().load(start.manifest["logs"]["means"])
+        parse_means(start.manifest["logs"]["means"])
         if before == distributed.size():
             own = saved.processes[distributed.rank() % len(saved.processes)]
             return Loaded(start, saved, own, set())

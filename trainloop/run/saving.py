@@ -58,7 +58,9 @@ def kept_names(state: RunState, config: TrainConfig) -> list[str]:
     by_step = is_due(state.step, config.save_every_steps) or state.step == config.stop_at_step
     by_epoch = state.batch == 0 and is_due(state.epoch, config.save_every_epochs)
     is_best = state.best is not None and state.best["step"] == state.step
-    if (state.finished or is_best) and not (by_step or by_epoch):
+    if not (by_step or by_epoch):
+        if not (state.finished or is_best):
+            return []
         by_step, by_epoch = state.batch != 0, state.batch == 0
     return [f"epoch_{state.epoch - 1}"] * by_epoch + [f"step_{state.step}"] * by_step
 
