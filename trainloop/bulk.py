@@ -26,11 +26,17 @@ def allocate(size: int) -> mmap.mmap:
     return memory
 
 
+def view_into(memory: mmap.mmap, start: int, like: Tensor) -> Tensor:
+    if not (count := like.numel()):  # which frombuffer refuses
+        return torch.empty(like.shape, dtype=like.dtype)
+    return torch.frombuffer(memory, dtype=like.dtype, count=count, offset=start).view(like.shape)
+
+
 def empty_like(tensor: Tensor) -> Tensor:
     """For a contiguous tensor on the host."""
     if tensor.nbytes < _LARGE_BYTES:
         return torch.empty_like(tensor)
-    return torch.frombuffer(allocate(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+    return view_into(allocate(tensor.nbytes), 0, like=tensor)
 
 
 def hashes(tensors: Iterable[Tensor]) -> list[str]:

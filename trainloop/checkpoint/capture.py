@@ -109,12 +109,14 @@ class Capture:
         is_same_object = self._origin.name_of(value) == path
         if not (is_same_object or is_scalar(value) or isinstance(value, tuple)):
             return False
-        return content_hash(value) == content_hash(start)
+        return _is_untouched(value, start) or content_hash(value) == content_hash(start)
 
     def _value(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> Any:
         kind = self._origin.kind_of(value)
         if kind is Kind.SCALAR:
-            return value
+            # A location is saved by reference, since it may be another at the resume.
+            start = self._origin.get(path)
+            return Known(path) if isinstance(start, str) and start == value else value
         if kind is Kind.IGNORED:
             return Known(LEFT_ALONE)
         if id(value) in self._done:
@@ -172,7 +174,9 @@ class Capture:
         if isinstance(value, set | frozenset | torch.Size):
             return copy.copy(value)
         items = {
-            key: item if is_scalar(item) else self._value(item, join(path, key), strict, is_copy)
+            key: self._value(item, join(path, key), strict, is_copy)
+            if isinstance(item, str) or not is_scalar(item)
+            else item
             for key, item in items_of(value)
         }
         if name:  # the object is there to be refilled, whatever its class
@@ -206,14 +210,15 @@ class Capture:
         raise Unsaveable(path, problem)
 
     def _module(self, module: nn.Module, path: str) -> dict[str, Any]:
-        parameters = {weights.plain(name): p for name, p in module.named_parameters()}
+        whole = weights.layers_of(module)
+        parameters = weights.parameters_in(whole)
         if self._is_written and path in self._origin.layouts:
-            for part in sorted(weights.layout_of(module) ^ self._origin.layouts[path]):
+            for part in sorted(weights.layout_of(whole, parameters) ^ self._origin.layouts[path]):
                 problem = f"{part} was added, removed or replaced during the run"
                 raise Unsaveable(path, problem, "Build all layers before fit, and switch by a flag")
         layers = {
             name: layer
-            for name, layer in weights.layers_of(module).items()
+            for name, layer in whole.items()
             if layer is module or id(layer) not in self._done
         }
         for name, member in (layers | parameters).items():
@@ -241,3 +246,12 @@ class Capture:
             if own:
                 found[name] = own
         return found
+
+
+def _is_untouched(value: Any, start: Any) -> bool:
+    """A quick yes for most plain values: a copy shares its scalars with the original."""
+    if type(value) is not type(start) or not isinstance(value, dict | list | set | tuple):
+        return value is start
+    if isinstance(value, dict):
+        value, start = [*value, *value.values()], [*start, *start.values()]
+    return len(value) == len(start) and all(map(_is_untouched, value, start))

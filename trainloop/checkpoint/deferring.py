@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainloop.hashing import content_hash
+from trainloop.hashing import content_hash, tensor_bytes
 
 _SAMPLED_ELEMENTS = 64
 
@@ -60,13 +60,14 @@ class FrozenWeights:
 
     def __init__(self) -> None:
         self.in_a_hurry = False
-        self._looks: dict[int, tuple[int, int, str]] = {}
+        self._looks: dict[int, tuple[int, int, bytes]] = {}
         self._unconfirmed: list[tuple[Tensor, str]] = []
 
     def is_unchanged(self, weight: Tensor, start_hash: str) -> bool:
         # An edit through `.data` leaves the version alone, so some elements are compared too.
-        flat = weight.detach().reshape(-1)
-        sample = content_hash(flat[:: len(flat) // _SAMPLED_ELEMENTS + 1])
+        in_memory_order = weight if weight.is_contiguous() else weight.permute(weight.dim_order())
+        flat = in_memory_order.detach().reshape(-1)
+        sample = tensor_bytes(flat[:: flat.numel() // _SAMPLED_ELEMENTS + 1]).tobytes()
         look = weight._version, weight.data_ptr(), sample
         if self.in_a_hurry and self._looks.get(id(weight)) == look:
             self._unconfirmed.append((weight, start_hash))

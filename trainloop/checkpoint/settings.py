@@ -40,11 +40,18 @@ def is_plain(value: Any) -> bool:
         return False
 
 
+def is_location(key: str, value: Any) -> bool:
+    """Whether this names a file or a folder, which may be another at a resume."""
+    if not isinstance(value, str):
+        return False
+    return len(value) > 1 and value[0] == "/" or _PATH_KEY.search(key) is not None
+
+
 def show(key: str, value: Any) -> Any:
     """A short JSON value that differs whenever the setting does. Paths and devices may change."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, str) and (_PATH_KEY.search(key) or len(value) > 1 and value[0] == "/"):
+    if is_location(key, value):
         return "(a path)"
     if isinstance(value, torch.device):
         return "(a device)"

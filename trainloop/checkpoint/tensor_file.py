@@ -6,6 +6,7 @@ already the file's image.
 
 import json
 from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -62,10 +63,10 @@ class Snapshot:
         sizes = [tensors[name].nbytes for name in names]
         self._image = bulk.allocate(len(header) + sum(sizes))
         self._image[: len(header)] = header
-        pieces = torch.frombuffer(self._image, dtype=torch.uint8)[len(header) :].split(sizes)
+        starts = accumulate(sizes, initial=len(header))
         self.tensors = {
-            name: piece.view(tensors[name].dtype).view(tensors[name].shape)
-            for name, piece in zip(names, pieces, strict=True)
+            name: bulk.view_into(self._image, start, like=tensors[name])
+            for name, start in zip(names, starts, strict=False)
         }
 
     @staticmethod

@@ -1,7 +1,7 @@
 """A module's weights under plain names, whatever wraps or compiles it."""
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,20 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
     return {plain(f"{name}.")[:-1]: layer for name, layer in module.named_modules()}
 
 
-def layout_of(module: nn.Module) -> set[str]:
-    """The names of its parameters, and of its layers with their classes."""
-    layers = layers_of(module)
+def parameters_in(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """A tied weight goes by its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, layer in layers.items():
+        for key, parameter in layer._parameters.items():
+            if parameter is not None:
+                found.setdefault(id(parameter), (f"{name}.{key}" if name else key, parameter))
+    return dict(found.values())
+
+
+def layout_of(layers: dict[str, nn.Module], parameters: Iterable[str]) -> set[str]:
+    """The names of a module's parameters, and of its layers with their classes."""
     kinds = {name: getattr(one, "cls_to_become", None) or type(one) for name, one in layers.items()}
-    parameters = {plain(name) for name, _ in module.named_parameters()}
-    return parameters | {f"{name} ({kind.__name__})" for name, kind in kinds.items()}
+    return {*parameters, *(f"{name} ({kind.__name__})" for name, kind in kinds.items())}
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
