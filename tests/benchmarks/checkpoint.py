@@ -139,12 +139,14 @@ def save():
 def frozen():
     from peft import LoraConfig, get_peft_model
 
-    for save_frozen in (True, False):
-        model = get_peft_model(bert(), LoraConfig(r=8, target_modules=["query", "value"]))
+    cases = ((768, 8, True), (768, 8, False), (192, 32, False), (768, 80, False))
+    for width, rank, save_frozen in cases:
+        shape = BertConfig(vocab_size=28996, hidden_size=width, intermediate_size=4 * width)
+        base = BertForSequenceClassification(shape)
+        title = f"{base.num_parameters() * 4e-6:.0f} MB frozen, rank {rank}, {save_frozen=}"
+        model = get_peft_model(base, LoraConfig(r=rank, target_modules=["query", "value"]))
         pauses, _, size, _ = rotate(make(Rotating, model, save_frozen=save_frozen))
-        report(
-            f"Pause with LoRA, save_frozen={save_frozen}: {size / 1e6:.1f} MB", pauses, "ms", 1e3
-        )
+        report(f"Pause with LoRA, {title}: {size / 1e6:.1f} MB saved", pauses, "ms", 1e3)
 
 
 def load_with_dcp(trainer):

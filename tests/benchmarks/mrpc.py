@@ -56,19 +56,18 @@ def main():
         train = partial(loop, make_optimizer=optimizer, batch_size=16, **arguments)
         return steps * loops.pace(mrpc_bert.classifier(MODEL).train(), train, skip)
 
-    contenders = {"trainloop": ours, "accelerate": partial(peer, loops.accelerate)}
-    if options.gpu:
+    contenders = {"trainloop": ours, "control (trainloop again)": ours}
+    if not options.gpu:
+        contenders["accelerate"] = partial(peer, loops.accelerate)
+    else:
         compiled = partial(ours, "train.compile=true", "loader.pad_to_multiple_of=16")
-        contenders = {
-            "trainloop": ours,
-            "control (trainloop again)": ours,
-            "trainloop, compiled": compiled,
-        }
+        contenders["trainloop, compiled"] = compiled
         for loop in (loops.accelerate, loops.lightning, loops.transformers):
             contenders |= {
                 f"{loop.__name__}, {m}": partial(peer, loop, m) for m in ("eager", "compiled")
             }
     median = report(f"An epoch of {options.pairs} pairs", interleave(contenders, options.rounds))
+    del median["control (trainloop again)"]
     best = [min(s for n, s in median.items() if ("trainloop" in n) == own) for own in (True, False)]
     print(f"  trainloop is {best[1] / best[0]:.2f}x as fast as the fastest peer")
 

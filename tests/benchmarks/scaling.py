@@ -1,11 +1,13 @@
 """Each feature on a case and on one ten times its size. Time should grow no more than tenfold.
 
 python tests/benchmarks/scaling.py [CASE ...]
+torchrun --nproc-per-node 2 tests/benchmarks/scaling.py evaluation stream "two steps" resume
 """
 
 import resource
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,9 @@ from harness import scratch, timed
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
+from trainloop import SeededLoader, TrainConfig, Trainer, distributed, seed_everything
 from trainloop.cli.main import main
+from trainloop.reporting.console import say
 from trainloop.testing import assert_resumes_exactly
 
 
@@ -33,8 +36,9 @@ class Stream(IterableDataset):
 def make(loader=None, tensors=2, **config):
     seed_everything(0)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(tensors // 2)))
-    config = TrainConfig(**{"epochs": 1, "device": "cpu"} | config)
-    loader = SeededLoader(samples(8), 4) if loader is None else loader
+    folder = distributed.gather(Path.cwd() / "ckpt")[0]
+    config = TrainConfig(**{"epochs": 1, "device": "cpu", "checkpoint_dir": folder} | config)
+    loader = SeededLoader(samples(8 * distributed.size()), 4) if loader is None else loader
     return Trainer(model, torch.optim.AdamW, loader, config, loss_fn=F.mse_loss)
 
 
@@ -74,6 +78,7 @@ CASES = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    distributed.join()
     with scratch():
         make().fit()
     for name, (size, prepare) in CASES.items():
@@ -84,8 +89,7 @@ if __name__ == "__main__":
                     seconds.append(timed(prepare(count)))
             small, large = seconds
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-            print(
+            say(
                 f"{name:<36}{size:>7}: {small:6.2f} s {10 * size:>7}: {large:6.2f} s"
                 f"  {large / small:4.1f}x  peak so far {peak:.2f} GB",
-                flush=True,
             )

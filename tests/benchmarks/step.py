@@ -14,7 +14,8 @@ from torch import nn
 from trainloop import SeededLoader, TrainConfig, Trainer
 
 OPTIMIZER = partial(torch.optim.AdamW, lr=1e-3)
-STEPS = 1000
+# Many short rounds, so that a busy moment of the machine spoils few of them.
+STEPS, ROUNDS = 300, 21
 
 
 class Tiny(nn.Module):
@@ -37,7 +38,7 @@ def compare(title, names, dataset, batch_size, **options):
     known = {"trainloop": trainloop, "control (bare again)": loops.bare, **vars(loops)}
     common = {"make_optimizer": OPTIMIZER, "dataset": dataset, "batch_size": batch_size, **options}
     contenders = {n: lambda n=n: loops.pace(Tiny(), partial(known[n], **common), 20) for n in names}
-    return report(title, interleave(contenders, 5), "µs", 1e6)
+    return report(title, interleave(contenders, ROUNDS), "µs", 1e6)
 
 
 def print_added(step):
