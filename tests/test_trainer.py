@@ -57,6 +57,14 @@ def test_accumulation_equals_one_large_batch_in_a_short_window_too():
     assert rows("ckpt1")[0]["loss"] == pytest.approx(rows("ckpt4")[0]["loss"])
 
 
+def test_a_batch_that_is_given_twice_in_an_update_is_seeded_for_each_place():
+    batch = torch.randn(8, 4), torch.randint(3, (8,))
+    make = partial(build, batches_per_step=2, checkpoint_dir=None)
+    (repeated := make(loader=[batch, batch])).fit()
+    (distinct := make(loader=[batch, [*batch]])).fit()
+    assert weights(repeated) == weights(distinct)
+
+
 def test_an_update_without_targets_changes_nothing():
     untrained = build(model=lambda: nn.Linear(4, 3)).model.weight
     assert torch.equal(one_update(2, counts=(0, 0)), untrained)
