@@ -15,16 +15,13 @@ from trainloop.rng import get_state, is_generator
 
 SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _NAMED_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_COMMON_DTYPES = (torch.float32, torch.int64)
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor's elements in row order, without a copy where that is possible."""
-    if tensor.dtype not in _COMMON_DTYPES:  # NumPy may lack it, but has an integer of its width
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        tensor = tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
-    return tensor.contiguous().numpy(force=True).ravel().view(np.uint8)
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Not `numpy()`, after which the tensor could never be resized, as an observer's buffers are.
+    return np.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:

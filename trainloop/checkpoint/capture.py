@@ -114,9 +114,7 @@ class Capture:
     def _value(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> Any:
         kind = self._origin.kind_of(value)
         if kind is Kind.SCALAR:
-            # A location is saved by reference, since it may be another at the resume.
-            start = self._origin.get(path)
-            return Known(path) if isinstance(start, str) and start == value else value
+            return value
         if kind is Kind.IGNORED:
             return Known(LEFT_ALONE)
         if id(value) in self._done:
@@ -174,9 +172,7 @@ class Capture:
         if isinstance(value, set | frozenset | torch.Size):
             return copy.copy(value)
         items = {
-            key: self._value(item, join(path, key), strict, is_copy)
-            if isinstance(item, str) or not is_scalar(item)
-            else item
+            key: item if is_scalar(item) else self._value(item, join(path, key), strict, is_copy)
             for key, item in items_of(value)
         }
         if name:  # the object is there to be refilled, whatever its class

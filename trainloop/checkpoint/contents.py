@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -83,7 +84,7 @@ def _load_copies(path: Path) -> dict[str, Tensor]:
             pairs, size = [], 0
             while names and size < _MAPPED_BYTES:
                 mapped = file.get_tensor(name := names.pop())
-                copies[name] = bulk.empty_like(mapped)
+                copies[name] = bulk.prefer_huge_pages(torch.empty_like(mapped))
                 pairs.append((copies[name], mapped))
                 size += mapped.nbytes
             bulk.copy(pairs)

@@ -180,7 +180,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def _release_in_child() -> None:
-    # A forked worker outlives its killed parent by some seconds, and would keep the lock.
+    # A forked worker may outlive its killed parent for a moment, and would keep the lock.
     while _held_locks:
         os.close(_held_locks.pop())
 

@@ -202,7 +202,8 @@ class Origin:
         if settings.is_plain(value):
             self.plain[path] = value if kind is Kind.SCALAR else copy.deepcopy(value)
             self.settings[path] = self.plain[path]
-            self._register_plain(value, path, path, is_copy)
+            if not is_copy:
+                self._register_containers(value, path)
             return
         is_temporary = is_copy and kind in (Kind.DATA, Kind.CONTAINER)
         if kind is not Kind.TUPLE and not is_temporary:
@@ -233,17 +234,13 @@ class Origin:
         elif kind is Kind.OPAQUE:
             self._visit_opaque(value, path, strict)
 
-    def _register_plain(self, value: Any, path: str, name: str, is_copy: bool) -> None:
-        """The containers in a plain value, and the locations of files. Items go by their list."""
-        if settings.is_location(name, value):
-            self._objects[path] = value
-        elif isinstance(value, dict | list | set) and not is_copy:
+    def _register_containers(self, value: Any, path: str) -> None:
+        if isinstance(value, dict | list | set):
             self._register(value, path)
         if isinstance(value, dict | list | tuple):
             for key, item in items_of(value):
-                if isinstance(item, dict | list | set | tuple | str):
-                    own_name = str(key) if isinstance(value, dict) else name
-                    self._register_plain(item, join(path, key), own_name, is_copy)
+                if isinstance(item, dict | list | set | tuple):
+                    self._register_containers(item, join(path, key))
 
     def _visit_module(self, module: nn.Module, path: str) -> None:
         whole = weights.layers_of(module)

@@ -40,18 +40,11 @@ def is_plain(value: Any) -> bool:
         return False
 
 
-def is_location(key: str, value: Any) -> bool:
-    """Whether this names a file or a folder, which may be another at a resume."""
-    if not isinstance(value, str):
-        return False
-    return len(value) > 1 and value[0] == "/" or _PATH_KEY.search(key) is not None
-
-
 def show(key: str, value: Any) -> Any:
     """A short JSON value that differs whenever the setting does. Paths and devices may change."""
     if isinstance(value, np.generic):
         value = value.item()
-    if is_location(key, value):
+    if isinstance(value, str) and (_PATH_KEY.search(key) or len(value) > 1 and value[0] == "/"):
         return "(a path)"
     if isinstance(value, torch.device):
         return "(a device)"
@@ -141,6 +134,10 @@ def is_allowed(key: str, allowed: Collection[str]) -> bool:
     return any(f"{one}.".startswith(f"{name}.") for one in spellings for name in allowed)
 
 
+def as_flags(keys: Iterable[str]) -> str:
+    return " ".join(f"--allow-change {key}" for key in keys)
+
+
 def refusal(checkpoint: object, changes: dict[str, tuple[Any, Any]]) -> ResumeError:
     rows = [("", "saved", "now")]
     rows += [(key, str(old), str(new)) for key, (old, new) in changes.items()][:_ROWS_SHOWN]
@@ -149,8 +146,7 @@ def refusal(checkpoint: object, changes: dict[str, tuple[Any, Any]]) -> ResumeEr
     if len(changes) > _ROWS_SHOWN:
         lines.append(f"  ... and {len(changes) - _ROWS_SHOWN} more")
     keys = list(changes) if len(changes) < 3 else dict.fromkeys(k.split(".")[0] for k in changes)
-    flags = " ".join(f"--allow-change {key}" for key in keys)
-    remedy = f"Restore them, accept them with {flags}, or start over with --restart."
+    remedy = f"Restore them, accept them with {as_flags(keys)}, or start over with --restart."
     if any(key.startswith("trainer.") for key in changes):
         remedy += "\nAn attribute that training does not depend on belongs in `transient`."
     table = "\n".join(lines)

@@ -5,6 +5,7 @@ already the file's image.
 """
 
 import json
+import mmap
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -61,13 +62,20 @@ class Snapshot:
         self._layout = self._layout_of(tensors)
         header, names = _lay_out(tensors)
         sizes = [tensors[name].nbytes for name in names]
-        self._image = bulk.allocate(len(header) + sum(sizes))
+        self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
+        bulk.prefer_huge_pages(torch.frombuffer(self._image, dtype=torch.uint8))
         self._image[: len(header)] = header
         starts = accumulate(sizes, initial=len(header))
         self.tensors = {
-            name: bulk.view_into(self._image, start, like=tensors[name])
+            name: self._view(start, like=tensors[name])
             for name, start in zip(names, starts, strict=False)
         }
+
+    def _view(self, start: int, like: Tensor) -> Tensor:
+        if not (count := like.numel()):  # which frombuffer refuses
+            return torch.empty(like.shape, dtype=like.dtype)
+        flat = torch.frombuffer(self._image, dtype=like.dtype, count=count, offset=start)
+        return flat.view(like.shape)
 
     @staticmethod
     def _layout_of(tensors: dict[str, Tensor]) -> list[object]:

@@ -82,14 +82,14 @@ def restore(
                 raise ResumeError(
                     f"the frozen weight {path}.{name} is not the one that this run trained with, "
                     "and train.save_frozen=false left it out. Build the model from the same base, "
-                    "and under the same seed."
+                    "in the same dtype and under the same seed."
                 )
         elif name in buffers and not _is_alike(target, value):  # it has grown, or was None
             layer, key = buffers[name]
             beside = target if target is not None else next(module.parameters(), value)
             layer._buffers[key] = value.to(beside.device, copy=True)
         elif id(target) in own and _is_alike(target, value):
-            to_copy[id(target)] = target.detach(), value
+            to_copy[id(target)] = target, value
         elif name in current and (id(target) not in own or is_lazy(target)):
             to_load[name] = value
         elif not partly:
