@@ -1,6 +1,7 @@
 """Small runs with every source of randomness in them."""
 
 import json
+import multiprocessing
 import os
 import random
 import subprocess
@@ -19,6 +20,8 @@ from trainloop.hashing import content_hash
 from trainloop.schedules import warmup_cosine
 from trainloop.testing import assert_resumes_exactly
 
+# Where the default is another, each worker imports torch anew. Some tests ask for that by name.
+multiprocessing.set_start_method("fork", force=True)
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 DEVICES = [

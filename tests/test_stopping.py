@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -184,11 +185,10 @@ if __name__ == "__main__":
 """
 
 
-def start_job(method):
+def start_job(method, **options):
     Path("job.py").write_text(JOB)
-    job = subprocess.Popen(
-        [sys.executable, "job.py", method], env=os.environ | ENVIRONMENT, start_new_session=True
-    )
+    command, environment = [sys.executable, "job.py", method], os.environ | ENVIRONMENT
+    job = subprocess.Popen(command, env=environment, start_new_session=True, **options)
     while not Path("ready").exists():
         assert job.poll() is None
         time.sleep(0.02)
@@ -207,13 +207,20 @@ def test_the_whole_process_group_is_signalled_with_workers_running(method, numbe
     assert checkpoints() == {"step_5"}
 
 
-def test_a_killed_run_leaves_no_lock_although_its_workers_live_on():
-    job = start_job("fork")
-    assert files.is_locked(Path("ckpt"))
-    job.kill()
-    job.wait()
-    assert not files.is_locked(Path("ckpt"))
-    os.killpg(job.pid, signal.SIGKILL)
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_killed_run_leaves_no_lock_and_no_worker(method):
+    job = start_job(method, stdout=subprocess.PIPE)
+    try:
+        assert files.is_locked(Path("ckpt"))
+        os.killpg(job.pid, signal.SIGSTOP)  # so that the workers outlive it for a while
+        job.kill()
+        job.wait()
+        assert not files.is_locked(Path("ckpt"))
+        os.killpg(job.pid, signal.SIGCONT)
+        job.communicate(timeout=20)  # the pipe ends with the last process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
 
 
 def test_a_short_soak():

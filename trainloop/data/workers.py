@@ -1,6 +1,9 @@
 """Worker processes that survive the signal meant for the whole job, and never outlive it."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -24,6 +27,7 @@ class WorkerInit:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
         if self.first_worker is not None:
             # User code expects its own dataset here, not trainloop's wrapper. The info is frozen.
             info: Any = get_worker_info()
@@ -33,6 +37,13 @@ class WorkerInit:
             object.__setattr__(info, "id", worker := acting)
         if self.own_init:
             self.own_init(worker)
+
+
+def _exit_with_parent() -> None:
+    # torch watches the parent's pid, but under a fork server the parent is that server.
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @contextmanager
