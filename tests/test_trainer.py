@@ -174,6 +174,11 @@ def test_a_method_that_returns_the_wrong_thing_is_named(method, result, message)
         build_full(type("Wrong", (Trainer,), {method: lambda self, batch: result})).fit()
 
 
+def test_a_loss_for_each_sample_is_named():
+    with pytest.raises(UsageError, match=r"the loss has the shape \[4\]"):
+        build(loss_fn=nn.CrossEntropyLoss(reduction="none")).fit()
+
+
 def test_no_gradient_outlives_its_step():
     class Leaky(Trainer):
         def __init__(self, *args, **kwargs):

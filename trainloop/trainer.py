@@ -57,7 +57,7 @@ class Trainer:
         self.optimizer = building.build_optimizer(optimizer, self.model)
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
-        self._run = Run(self, base=Trainer)
+        self._run = Run(self, _DEFAULT_METHODS)
         self.scheduler = self._run.build_scheduler(scheduler)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -300,7 +300,7 @@ class Trainer:
     def __write_row(self, values: dict[str, float]) -> None:
         state = self.state
         row: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
-        row = row | values | self._run.meter.take("hooks") | row
+        row = row | values | self._run.meter.take("hooks") | row  # the position leads, and wins
         self._run.log_files.add_row(row)
         if distributed.is_main() and self._run.is_overridden("on_log"):
             with state.rng.undone():
@@ -310,6 +310,9 @@ class Trainer:
     def __weight(self, batch: Any) -> float:
         known = self._run.current_update().weights.get(id(batch))
         return self.loss_weight(batch) if known is None else known
+
+
+_DEFAULT_METHODS = dict(vars(Trainer))
 
 
 def _returned(method: str, value: Any, kind: type) -> Any:

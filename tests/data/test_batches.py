@@ -4,8 +4,10 @@ from collections import OrderedDict, namedtuple
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
+from trainloop import SeededLoader
 from trainloop.data.batches import collate
 from trainloop.hashing import content_hash
 
@@ -51,3 +53,10 @@ def test_collate_equals_torchs_in_values_and_types():
 def test_collate_refuses_what_torchs_does(samples):
     with pytest.raises(RuntimeError, match="equal size|sparse"):
         collate(samples)
+
+
+@pytest.mark.parametrize("make", [TensorDataset, lambda rows: list(zip(rows))])
+def test_an_extended_default_collate_is_honoured(make, monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, lambda rows, **_: sum(rows))
+    (batch,) = SeededLoader(make(torch.arange(4)), 4)
+    assert batch[0].tolist() == 6

@@ -40,6 +40,7 @@ def run(options: Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write {out}: {error.strerror}") from None
     print(f"Wrote {len(tensors)} tensors of {checkpoint} to {out}.")
-    if left_out := len(weights) - len(tensors):
-        print(f"Left out {left_out} entries that are frozen and were not saved, or are no tensors.")
+    if left_out := [name for name in weights if name not in tensors]:
+        some = ", ".join(left_out[:3]) + (", ..." if len(left_out) > 3 else "")
+        print(f"Left out {len(left_out)} entries, frozen and not saved or no tensors: {some}")
     return 0

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from trainloop.errors import UsageError
 
@@ -40,8 +41,14 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def is_stock_collate(function: Any) -> bool:
+    """Whether this is `default_collate`, and nobody has extended it through its map of types."""
+    homes = {getattr(one, "__module__", None) for one in default_collate_fn_map.values()}
+    return function is default_collate and homes == {default_collate.__module__}
+
+
 def collate(samples: Any) -> Any:
-    """`default_collate` with fewer checks, which are a quarter of its time for a small batch."""
+    """The stock `default_collate` with fewer checks, which tell on a small batch."""
     first = samples[0]
     if type(first) is dict:
         return {key: collate([sample[key] for sample in samples]) for key in first}

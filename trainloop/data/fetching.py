@@ -39,24 +39,20 @@ class BatchMaker(data.Dataset):
         self.tells_epoch = name == "data" and bool(epoch_listeners({"dataset": self.dataset}))
         self._epoch: int | None = None
         self._process: int | None = None
-        # Where none of the user's code runs, nothing needs seeding.
-        is_default = self._collate is data.default_collate
-        self._can_gather = is_default and _is_in_memory(self.dataset)
-        self._is_plain_list = is_default and type(self.dataset) is list
-        if is_default:
-            self._collate = batches.collate
 
     def start_epoch(self, epoch: int, seed: object) -> None:
         self._epoch, self._seed, self._process = epoch, seed, None
+        self._is_stock = batches.is_stock_collate(self._collate)
         if self.tells_epoch:
             self._reseeder.seed(rng.Stream(seed, "set_epoch"), epoch)
             set_epoch({"dataset": self.dataset}, epoch)
 
     def __getitem__(self, task: Task) -> Any:
-        if self._can_gather and not task.probe:
-            return _gather(self.dataset, task.keys)
-        if self._is_plain_list and not task.probe:
-            return self._batch(task)
+        if self._is_stock and not task.probe:  # where no user's code runs, nothing needs seeding
+            if type(self.dataset) is list:
+                return self._batch(task)
+            if _is_in_memory(self.dataset):
+                return _gather(self.dataset, task.keys)
         if task.position.epoch != self._epoch:  # in a persistent worker
             self.start_epoch(task.position.epoch, self._seed)
         if self._process != os.getpid():  # set_epoch or worker_init_fn may have made generators
@@ -69,7 +65,8 @@ class BatchMaker(data.Dataset):
 
     def _batch(self, task: Task) -> Any:
         samples = self._samples(task)
-        return self._collate(samples if self._is_batched else samples[0])
+        collate = batches.collate if self._is_stock else self._collate
+        return collate(samples if self._is_batched else samples[0])
 
     def _samples(self, task: Task) -> Any:
         dataset = self.dataset

@@ -62,6 +62,8 @@ class Meter:
         self._pending.append((self._state.step + 1, "newest", name, _frozen_number(name, value), 1))
 
     def require_finite(self, name: str, value: Tensor) -> None:
+        if value.numel() != 1:
+            raise UsageError(f"the {name} has the shape {list(value.shape)}. Take its mean.")
         self._pending.append((self._state.step + 1, "finite", name, _frozen_number(name, value), 1))
 
     def count_step(self) -> None:

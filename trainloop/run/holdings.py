@@ -74,7 +74,8 @@ class Holdings:
             layer._buffers.get(f"running_{n}") for layer in layers for n in ("mean", "var")
         ]
         optimized = [p for one in self.optimizers for p in parameters_of(one) if p.requires_grad]
-        return [one for one in (*optimized, *statistics) if one is not None and not is_lazy(one)]
+        found = [one for one in (*optimized, *statistics) if one is not None and not is_lazy(one)]
+        return [one._values() if one.is_sparse else one for one in found]
 
     def buffers(self) -> list[Tensor]:
         """Those of modules without parameters, such as metrics, stay each process's own."""

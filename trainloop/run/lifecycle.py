@@ -19,7 +19,6 @@ from trainloop.reporting.log_files import LogFiles
 from trainloop.reporting.meter import Meter
 from trainloop.run import building, messages, planning, saving, starting
 from trainloop.run.evaluator import Evaluator
-from trainloop.run.holdings import Holdings
 from trainloop.run.resuming import Request
 from trainloop.run.starting import Start
 from trainloop.stopping import Stopper
@@ -35,14 +34,12 @@ class Run:
     # These belong to one `fit`, and are set as it opens.
     stopper: Stopper
     folder: RunFolder | None
-    holdings: Holdings
-    total_steps: int | None
     checkpointer: saving.Checkpointer
     progress: Progress
     may_draw_in_update: bool
 
-    def __init__(self, trainer: "Trainer", base: type["Trainer"]) -> None:
-        self.trainer, self.state, self._base = trainer, trainer.state, base
+    def __init__(self, trainer: "Trainer", default_methods: dict[str, Any]) -> None:
+        self.trainer, self.state, self._default_methods = trainer, trainer.state, default_methods
         self.data = open_source(trainer.loader, trainer.config.seed, "data")
         self.evaluator = Evaluator(self)
         self.meter, self.log_files = Meter(self.state), LogFiles()
@@ -65,7 +62,7 @@ class Run:
 
     def is_overridden(self, name: str) -> bool:
         function = getattr(getattr(self.trainer, name), "__func__", None)
-        return function is not getattr(self._base, name)
+        return function is not self._default_methods[name]
 
     @property
     def has_standard_update(self) -> bool:
@@ -111,14 +108,14 @@ class Run:
         trainer, config, is_alone = self.trainer, self.trainer.config, distributed.size() == 1
         self.checkpointer = saving.Checkpointer(self, start)
         stack.push(lambda kind, *_: self.checkpointer.close(cancel=kind is KeyboardInterrupt))
-        self.progress = Progress("step", self.state.step, self.total_steps)
+        self.progress = Progress("step", self.state.step, start.total_steps)
         stack.callback(self.progress.close)
         if trainer.scaler or trainer.scheduler or config.clip_grad_norm or not is_alone:
-            stack.enter_context(forbid_direct_steps(self.holdings.optimizers, lambda: self.update))
+            stack.enter_context(forbid_direct_steps(start.holdings.optimizers, lambda: self.update))
         # Setting the update stream is a tenth of a tiny model's step, and torch never draws there.
         self.may_draw_in_update = not (self.has_standard_update and is_alone)
-        self._parameters, self._first_step = self.holdings.parameters(), self.state.step
-        self._syncs_buffers = not is_alone and bool(self.holdings.buffers())
+        self._parameters, self._first_step = start.holdings.parameters(), self.state.step
+        self._to_sync = start.holdings if not is_alone and start.holdings.buffers() else None
         self._overdue_batch = math.inf if config.max_steps else 2 * (self.data.length or math.inf)
         self.meter.restart_clock()
 
@@ -158,8 +155,8 @@ class Run:
     def finish_step(self) -> None:
         state = self.state
         clear_gradients(self._parameters)
-        if self._syncs_buffers:
-            replicas.copy_from_main(self.holdings.buffers())
+        if self._to_sync:
+            replicas.copy_from_main(self._to_sync.buffers())
         self.meter.count_step()
         self.progress.move_to(state.step)
         if state.step == self._first_step + 1:

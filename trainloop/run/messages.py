@@ -4,23 +4,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainloop import distributed
-from trainloop.checkpoint.folder import Checkpoint
 from trainloop.reporting.console import format_values, say
-from trainloop.run.resuming import Changes
 from trainloop.state import RunState
 
 if TYPE_CHECKING:
     from trainloop.run.lifecycle import Run
+    from trainloop.run.starting import Start
 
 
-def opening(run: "Run", start: Checkpoint | None, changes: Changes, notes: list[str]) -> None:
-    state, steps = run.state, run.total_steps
+def opening(run: "Run", start: "Start", notes: list[str]) -> None:
+    state, checkpoint, steps = run.state, start.checkpoint, start.total_steps
     if state.finished:
-        say(f"{start.path if start else 'The run'} is finished, so there is nothing to do.")
+        subject = checkpoint.path if checkpoint else "The run"
+        say(f"{subject} is finished, so there is nothing to do.")
         return
     if state.step:
         place = f"step {state.step} (epoch {state.epoch}, batch {state.batch})"
-        say(f"Continuing from {start.path if start else 'memory'} at {place}.")
+        say(f"Continuing from {checkpoint.path if checkpoint else 'memory'} at {place}.")
     else:
         say(f"Starting a new run in {run.folder.path}." if run.folder else "Starting a new run.")
     size, batch_size = state.batches_per_step, getattr(run.data.loader, "batch_size", None)
@@ -30,7 +30,7 @@ def opening(run: "Run", start: Checkpoint | None, changes: Changes, notes: list[
         amount += " (each with its own shard)" if run.data.shards_itself else ""
     updates = f"{steps} updates" if steps and steps > 1 else "Updates"
     say(f"{updates} of {amount}, on {run.trainer.device.type}.")
-    for key, (old, new) in changes.items():
+    for key, (old, new) in start.changes.items():
         say(f"Changed: {key} {old} -> {new}")
     for note in notes:
         say(note)

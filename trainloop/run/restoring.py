@@ -32,24 +32,24 @@ class Loaded(NamedTuple):
     left_fresh: set[str]
 
 
-def read(start: Checkpoint, allowed: Collection[str], device: torch.device) -> Loaded:
+def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device) -> Loaded:
     """It touches no state yet."""
     # For another device, each tensor goes there straight from the file.
-    saved = contents.read(start, optimizers="copied" if device.type == "cpu" else "mapped")
-    before = start.manifest["environment"]["processes"]
-    with contents.malformed_as_damage(start):
-        parse_means(start.manifest["logs"]["means"])
+    saved = contents.read(checkpoint, optimizers="copied" if device.type == "cpu" else "mapped")
+    before = checkpoint.manifest["environment"]["processes"]
+    with contents.malformed_as_damage(checkpoint):
+        parse_means(checkpoint.manifest["logs"]["means"])  # to fail before any state is touched
         if before == distributed.size():
             own = saved.processes[distributed.rank() % len(saved.processes)]
-            return Loaded(start, saved, own, set())
+            return Loaded(checkpoint, saved, own, set())
         names = _per_process_names(saved.processes)
     if refused := sorted(name for name in names if not settings.is_allowed(name, allowed)):
         raise ResumeError(
-            f"{start.path} was saved by {before} processes and there are {distributed.size()} now, "
-            f"but each process had its own {', '.join(refused)}. Use {before} again, or start "
-            f"that state anew with --allow-change {' --allow-change '.join(refused)}."
+            f"{checkpoint.path} was saved by {before} processes and there are "
+            f"{distributed.size()} now, but each process had its own {', '.join(refused)}. Use "
+            f"{before} again, or start that state anew with {settings.as_flags(refused)}."
         )
-    return Loaded(start, saved, saved.processes[0], names)
+    return Loaded(checkpoint, saved, saved.processes[0], names)
 
 
 def _per_process_names(parts: list[dict[str, Any]]) -> set[str]:

@@ -40,10 +40,10 @@ def choose_start(folder: RunFolder | None, request: Request) -> Checkpoint | Non
         return None if request.resume_from is None else open_checkpoint(request.resume_from)
     if folder is None:
         return None
-    start, problems = folder.newest_intact()
+    checkpoint, problems = folder.newest_intact()
     for problem in problems:
         say(f"Passing over a checkpoint: {problem}.")
-    return start
+    return checkpoint
 
 
 def _was_applied(folder: RunFolder, request: Request) -> bool:
@@ -64,31 +64,31 @@ def data_settings(source: Source, first_start: bool) -> dict[str, Any]:
 
 
 def _check_settings(
-    start: Checkpoint, now: dict[str, Any], allowed: Collection[str], origin: Origin
+    checkpoint: Checkpoint, now: dict[str, Any], allowed: Collection[str], origin: Origin
 ) -> Changes:
     """The allowed changes. Any other is refused."""
-    changes = settings.differences(start.manifest["settings"], now["settings"])
+    changes = settings.differences(checkpoint.manifest["settings"], now["settings"])
     changes = {key: pair for key, pair in changes.items() if not origin.is_left_out(key)}
-    moved = settings.differences(start.manifest["environment"], now["environment"])
+    moved = settings.differences(checkpoint.manifest["environment"], now["environment"])
     if moved.keys() - {"processes", "threads", "device", "cpu", "compile", "deterministic"}:
         changes = {k: pair for k, pair in changes.items() if not settings.is_new_or_gone(k, *pair)}
     if "train.monitor" in changes:  # the rest comes and goes with it
         following = tuple(f"train.{name}" for name in _MONITORING_FIELDS) + ("eval_",)
         changes = {key: pair for key, pair in changes.items() if not key.startswith(following)}
     if refused := {k: pair for k, pair in changes.items() if not settings.is_allowed(k, allowed)}:
-        raise settings.refusal(start.path, refused)
+        raise settings.refusal(checkpoint.path, refused)
     return changes
 
 
 def _check_identity(
-    start: Checkpoint,
+    checkpoint: Checkpoint,
     identity: dict[str, str],
     environment: dict[str, Any],
     allowed: Collection[str],
     is_finished: bool,
 ) -> list[str]:
     """What to tell the user about the code, the initial weights and the machine."""
-    saved = start.manifest
+    saved = checkpoint.manifest
     moved = settings.differences(saved["environment"], environment)
     edited = settings.differences(saved["origin"], identity)
     if "python" in moved:  # and with it the bytecode
@@ -97,9 +97,9 @@ def _check_identity(
     what = " and ".join(names.get(key, key) for key in edited)
     if is_finished and (refused := [key for key in edited if key not in allowed]):
         raise ResumeError(
-            f"{start.path} is a finished run, and {what} changed since, so its result may not be "
-            "this experiment's. Choose another train.checkpoint_dir, start over with --restart, "
-            f"or accept it with --allow-change {' --allow-change '.join(refused)}."
+            f"{checkpoint.path} is a finished run, and {what} changed since, so its result may "
+            "not be this experiment's. Choose another train.checkpoint_dir, start over with "
+            f"--restart, or accept it with {settings.as_flags(refused)}."
             + " Call seed_everything before building the model."
             * ("initial_weights" in refused)
         )
@@ -111,7 +111,7 @@ def _check_identity(
 
 
 def check(
-    start: Checkpoint | None,
+    checkpoint: Checkpoint | None,
     now: dict[str, Any],
     state: RunState,
     config: TrainConfig,
@@ -119,15 +119,18 @@ def check(
     origin: Origin,
 ) -> tuple[Changes, list[str]]:
     """Refuse the resume, or return the allowed changes and what else to tell the user."""
-    if start is None:
+    if checkpoint is None:
         return {}, []
-    changes = _check_settings(start, now, allowed, origin)
+    changes = _check_settings(checkpoint, now, allowed, origin)
     saved = copy.copy(state)
-    saved.load_json(start.manifest["state"])
+    saved.load_json(checkpoint.manifest["state"])
     is_finished = saved.is_over(config) and not saved.evaluation_cut
     if is_finished and changes.keys() - {"train.patience"}:
         raise ResumeError(
-            f"{start.path} is a finished run, so the new {', '.join(list(changes)[:3])} would have "
-            "no effect. Make the run longer, resume from an earlier checkpoint, or --restart."
+            f"{checkpoint.path} is a finished run, so the new {', '.join(list(changes)[:3])} "
+            "would have no effect. Make the run longer, resume from an earlier checkpoint, or "
+            "--restart."
         )
-    return changes, _check_identity(start, now["origin"], now["environment"], allowed, is_finished)
+    return changes, _check_identity(
+        checkpoint, now["origin"], now["environment"], allowed, is_finished
+    )

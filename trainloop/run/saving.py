@@ -62,14 +62,15 @@ def kept_names(state: RunState, config: TrainConfig) -> list[str]:
         if not (state.finished or is_best):
             return []
         by_step, by_epoch = state.batch != 0, state.batch == 0
-    return [f"epoch_{state.epoch - 1}"] * by_epoch + [f"step_{state.step}"] * by_step
+    names = {f"epoch_{state.epoch - 1}": by_epoch, f"step_{state.step}": by_step}
+    return [name for name, is_wanted in names.items() if is_wanted]
 
 
 class Checkpointer:
     """For one `fit`. All processes call these methods together, and the main one writes."""
 
     def __init__(self, run: "Run", start: Start) -> None:
-        self._run, self._origin, self._description = run, start.origin, start.description
+        self._run, self._start = run, start
         self._state, self._config, self._folder = run.state, run.trainer.config, run.folder
         self._saver = None
         if self._folder and distributed.is_main():
@@ -77,10 +78,10 @@ class Checkpointer:
         self._frozen = None if self._config.save_frozen else FrozenWeights()
         self._may_defer = self._config.save_in_background
         resumed = start.checkpoint
-        self._saved_at = self._progress() if resumed else None
+        self._saved_at = self._position() if resumed else None
         self._newest = resumed and saver.Saved(resumed.path, resumed.manifest["digest"], None)
 
-    def _progress(self) -> tuple[int, bool]:
+    def _position(self) -> tuple[int, bool]:
         return self._state.step, self._state.evaluation_cut
 
     def _encode(self, may_defer: bool = False) -> tuple[bytes, saver.Tables]:
@@ -89,7 +90,7 @@ class Checkpointer:
         if self._frozen:
             self._frozen.in_a_hurry = may_defer
         found = Capture(
-            self._origin,
+            self._start.origin,
             strict=self._folder is not None,
             copies=not is_alone,
             frozen=self._frozen,
@@ -105,7 +106,7 @@ class Checkpointer:
         if self._folder:
             text, tables = self._encode()
             size = len(text) + sum(t.nbytes for table in tables.values() for t in table.values())
-            steps = self._run.total_steps
+            steps = self._start.total_steps
             planning.check_space(self._folder.path, self._config, self._state, steps, size)
 
     def save_if_due(self) -> None:
@@ -113,10 +114,10 @@ class Checkpointer:
         self.collect(wait=False)
         names = kept_names(state, self._config)
         is_due = names or run.stopper.reason or run.stopper.save_due
-        if not (is_due and self._folder) or self._saved_at == self._progress():
+        if not (is_due and self._folder) or self._saved_at == self._position():
             return
         is_safety = not names
-        names = names or [f"step_{state.step}" + "_unevaluated" * state.evaluation_cut]
+        names = names or [f"step_{state.step}{'_unevaluated' if state.evaluation_cut else ''}"]
         if state.best is not None:
             step = state.best["step"]
             state.best.setdefault("checkpoint", names[0] if step == state.step else f"step_{step}")
@@ -134,7 +135,7 @@ class Checkpointer:
                 "state": state.to_json(),
                 "logs": {"marks": marks, "means": run.meter.means},
             }
-            record = {"names": names, **copy.deepcopy(changing), **self._description}
+            record = {"names": names, **copy.deepcopy(changing), **self._start.description}
             can_overlap = may_defer and run.has_standard_update and run.trainer.device.type == "cpu"
             overlapped = run.trainer.optimizer if can_overlap else None
             self._saver.start(
@@ -142,11 +143,11 @@ class Checkpointer:
                     record, text, tables, is_safety, self._trained(tables), overlapped, self._frozen
                 )
             )
-        self._saved_at = self._progress()
+        self._saved_at = self._position()
         run.stopper.note_save()
 
     def _trained(self, tables: saver.Tables) -> list[tuple[str, str]]:
-        places = {tensor.data_ptr() for tensor in self._run.holdings.trained()}
+        places = {tensor.data_ptr() for tensor in self._start.holdings.trained()}
         return [(f, n) for f in tables for n, one in tables[f].items() if one.data_ptr() in places]
 
     def collect(self, wait: bool) -> None:
@@ -166,7 +167,7 @@ class Checkpointer:
         """Where the present state is durably saved, if anywhere, and its digest."""
         distributed.on_main(lambda: self.collect(wait=True))
         newest = distributed.gather(self._newest)[0]
-        if newest and self._saved_at == self._progress():
+        if newest and self._saved_at == self._position():
             return newest.path, newest.digest
         text, tables = self._encode()
         saver.check_finite(tables, self._trained(tables), self._state.step)
