@@ -119,12 +119,11 @@ class Editing(Trainer):
 
 
 def slow_down_the_background_copy(monkeypatch):
-    def slowly(snapshot, tensors, fill=Snapshot.fill):
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(0.05)
+    def slowly(snapshot, tensors, fill=Snapshot.fill_beside_training):
+        time.sleep(0.05)
         fill(snapshot, tensors)
 
-    monkeypatch.setattr(Snapshot, "fill", slowly)
+    monkeypatch.setattr(Snapshot, "fill_beside_training", slowly)
 
 
 def test_a_save_that_training_overtakes_is_dropped_and_made_up_for(monkeypatch, capsys):

@@ -118,7 +118,7 @@ class Saver:
         def finish_and_write() -> Saved:
             if guard is not None:
                 try:
-                    kept[OPTIMIZER_FILE].fill(late)
+                    kept[OPTIMIZER_FILE].fill_beside_training(late)
                     if versions != [tensor._version for tensor in late.values()]:
                         raise Overtaken  # through a reference that was taken earlier
                 finally:

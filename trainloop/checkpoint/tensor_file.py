@@ -87,5 +87,10 @@ class Snapshot:
     def fill(self, tensors: dict[str, Tensor]) -> None:
         bulk.copy((self.tensors[name], tensor) for name, tensor in tensors.items())
 
+    def fill_beside_training(self, tensors: dict[str, Tensor]) -> None:
+        """With no more threads, which would take training's cores."""
+        for name, tensor in tensors.items():
+            self.tensors[name].copy_(tensor)
+
     def stream(self) -> Iterator[memoryview]:
         return _in_chunks(memoryview(self._image))
