@@ -93,11 +93,11 @@ class Rotating(Trainer):
         self.pending = self.savers[self.turn]()
 
 
-def rotate(trainer, **peers):
+def rotate(trainer, rounds=ROUNDS, **peers):
     control = {"control (no save)": lambda: None, "control (again)": lambda: None}
     trainer.savers = {**control, "trainloop": lambda: trainer._run.stopper.request_save(), **peers}
     trainer.pauses, trainer.turns = defaultdict(list), defaultdict(list)
-    steps = (ROUNDS + 1) * len(trainer.savers) * trainer.steps_per_turn + 1
+    steps = (rounds + 1) * len(trainer.savers) * trainer.steps_per_turn + 1
     trainer.config = TrainConfig(**vars(trainer.config) | {"stop_at_step": steps})
     with scratch():
         trainer.fit()
@@ -123,7 +123,10 @@ def save():
         return getattr(started, "upload_completion", started)
 
     pauses, lost, size, first = rotate(
-        trainer, dcp=with_dcp, accelerate=lambda: accelerator.save_state("peer") and None
+        trainer,
+        3 * ROUNDS,
+        dcp=with_dcp,
+        accelerate=lambda: accelerator.save_state("peer") and None,
     )
     pause = report(f"Pause for a checkpoint of {size / 1e9:.2f} GB", pauses)
     print(
