@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import math
 import signal
 import threading
@@ -330,7 +331,13 @@ def test_fit_leaves_the_process_as_it_found_it():
     def look():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         flags = torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
-        return handlers, flags, torch.get_rng_state().tolist(), threading.active_count()
+        return (
+            handlers,
+            flags,
+            gc.isenabled(),
+            torch.get_rng_state().tolist(),
+            threading.active_count(),
+        )
 
     trainer = build_full()
     before = look()

@@ -1,10 +1,12 @@
-"""Hashes and copies many tensors, the large ones on cores that training is not using."""
+"""Work on all of a model's tensors at once. Large ones go to cores that training is not using."""
 
 import ctypes
+import gc
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,18 @@ from trainloop.runtime import count_cores
 _LARGE_BYTES = 2 * 2**20
 # A few threads use up the memory's bandwidth.
 _MAX_THREADS = 4
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Describing each tensor makes objects enough to set off full collections, but no cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:

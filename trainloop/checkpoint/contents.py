@@ -91,6 +91,7 @@ def _load_copies(path: Path) -> dict[str, Tensor]:
     return copies
 
 
+@bulk.collector_paused()
 def read(
     checkpoint: Checkpoint, optimizers: Literal["mapped", "copied"] | None = "mapped"
 ) -> Contents:

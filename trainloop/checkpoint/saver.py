@@ -1,5 +1,6 @@
 """Writes checkpoints in the background, one at a time."""
 
+import cmath
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainloop import bulk
 from trainloop.checkpoint import files, manifest, tensor_file
 from trainloop.checkpoint.contents import OPTIMIZER_FILE
 from trainloop.checkpoint.deferring import FrozenWeights, GuardedState
@@ -66,8 +68,9 @@ def digest(state: bytes, tables: Tables) -> str:
 
 def check_finite(tables: Tables, trained: list[tuple[str, str]], step: int) -> None:
     for file, name in trained:
+        weight = tables[file][name]
         # A sum is the quickest test, though it can overflow by itself.
-        if not (tables[file][name].sum().isfinite() or tables[file][name].isfinite().all()):
+        if not (cmath.isfinite(weight.sum().item()) or weight.isfinite().all()):
             raise Diverged(f"the weight {name} is not finite after step {step}")
 
 
@@ -93,6 +96,7 @@ class Saver:
         self._guard: GuardedState | None = None
         self._cancelled = threading.Event()
 
+    @bulk.collector_paused()
     def start(self, job: Job) -> None:
         """Returns once training may go on."""
         assert self._in_flight is None

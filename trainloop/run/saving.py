@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainloop import distributed
+from trainloop import bulk, distributed
 from trainloop.checkpoint import contents, files, logs, saver
 from trainloop.checkpoint.capture import Capture
 from trainloop.checkpoint.deferring import FrozenWeights
@@ -84,6 +84,7 @@ class Checkpointer:
     def _position(self) -> tuple[int, bool]:
         return self._state.step, self._state.evaluation_cut
 
+    @bulk.collector_paused()
     def _encode(self, may_defer: bool = False) -> tuple[bytes, saver.Tables]:
         """On the main process, the state of all."""
         state, is_alone = self._state, distributed.size() == 1
