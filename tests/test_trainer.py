@@ -261,6 +261,17 @@ class Peaking(Trainer):
         return {"score": [1, 5, 4, 5, 3, 9, 9][self.state.step // 2 - 1]}
 
 
+def test_evaluating_on_another_model_names_the_first_few_differences(capsys):
+    def model(dropout):
+        return nn.Sequential(nn.Linear(4, 3), *(nn.Dropout(dropout) for _ in range(8)))
+
+    build(model=partial(model, 0.1), epochs=1).fit()
+    build(model=partial(model, 0.2)).evaluate(SeededLoader(Augmented(), 4), checkpoint="ckpt")
+    notes = capsys.readouterr().err.splitlines()
+    assert notes[0] == "Note: model.1.p was 0.1 in training, and is 0.2 here."
+    assert notes[5:] == ["Note: 3 more of the model's settings differ."]
+
+
 def test_best_and_patience_survive_a_resume_after_every_step():
     options = {"monitor": "score", "monitor_mode": "max", "patience": 3, "eval_every_steps": 2}
     make = partial(build_full, Peaking, epochs=9, **options)

@@ -69,6 +69,5 @@ def _map(
 def _suits_a_thread(tensor: Tensor) -> bool:
     """Large, and free of what torch keeps for each thread: a stream, or inference mode."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return (
-        is_plain and tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu and not tensor.is_inference()
-    )
+    is_large = is_plain and tensor.nbytes >= _LARGE_BYTES
+    return is_large and tensor.is_cpu and not tensor.is_inference()

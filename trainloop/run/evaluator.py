@@ -1,7 +1,6 @@
 """Sets the stage for an evaluation, and leaves no trace of it."""
 
 import copy
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from trainloop.data.source import Source
 from trainloop.errors import UsageError
 from trainloop.evaluation import eval_mode
 from trainloop.reporting.meter import Meter
+from trainloop.run import messages
 from trainloop.run.holdings import Holdings, record_origin
 from trainloop.stopping import TIME_LIMIT
 
@@ -90,9 +90,7 @@ class Evaluator:
         present, position = now.contents(copies=True), state.to_json()
         saved = contents.read(checkpoint, optimizers=None)
         changed = settings.differences(checkpoint.manifest["settings"], origin.settings)
-        for key, (old, new) in changed.items():
-            if key.startswith("model.") and distributed.is_main():
-                print(f"Note: {key} was {old} in training, and is {new} here.", file=sys.stderr)
+        messages.other_model(changed)
         try:
             own = saved.processes[distributed.rank() % len(saved.processes)]
             Restore(origin, device, changed, to_train=False).apply(saved, own)

@@ -1,15 +1,19 @@
-"""A run's first and last lines."""
+"""The first and last lines of a run, and the first of an evaluation."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainloop import distributed
 from trainloop.reporting.console import format_values, say
+from trainloop.run.resuming import Changes
 from trainloop.state import RunState
 
 if TYPE_CHECKING:
     from trainloop.run.lifecycle import Run
     from trainloop.run.starting import Start
+
+_NOTES_SHOWN = 5
 
 
 def opening(run: "Run", start: "Start", notes: list[str]) -> None:
@@ -44,3 +48,13 @@ def closing(state: RunState, path: Path | None, reason: str | None) -> None:
     say(f"{line}. {f'Saved in {path}' if path else 'Not saved'}, digest {state.digest}.")
     if path and reason:
         say("To continue, run the same command again, without --resume-from or --restart.")
+
+
+def other_model(changes: Changes) -> None:
+    """On stderr, since `eval` prints its JSON on stdout."""
+    keys = [key for key in changes if key.startswith("model.") and distributed.is_main()]
+    for key in keys[:_NOTES_SHOWN]:
+        old, new = changes[key]
+        print(f"Note: {key} was {old} in training, and is {new} here.", file=sys.stderr)
+    if more := keys[_NOTES_SHOWN:]:
+        print(f"Note: {len(more)} more of the model's settings differ.", file=sys.stderr)
