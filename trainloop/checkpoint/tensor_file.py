@@ -7,7 +7,6 @@ already the file's image.
 import json
 import mmap
 from collections.abc import Iterator
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -63,19 +62,12 @@ class Snapshot:
         header, names = _lay_out(tensors)
         sizes = [tensors[name].nbytes for name in names]
         self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
-        bulk.prefer_huge_pages(torch.frombuffer(self._image, dtype=torch.uint8))
+        image = bulk.prefer_huge_pages(torch.frombuffer(self._image, dtype=torch.uint8))
         self._image[: len(header)] = header
-        starts = accumulate(sizes, initial=len(header))
         self.tensors = {
-            name: self._view(start, like=tensors[name])
-            for name, start in zip(names, starts, strict=False)
+            name: piece.view(tensors[name].dtype).view(tensors[name].shape)
+            for name, piece in zip(names, image[len(header) :].split(sizes), strict=True)
         }
-
-    def _view(self, start: int, like: Tensor) -> Tensor:
-        if not (count := like.numel()):  # which frombuffer refuses
-            return torch.empty(like.shape, dtype=like.dtype)
-        flat = torch.frombuffer(self._image, dtype=like.dtype, count=count, offset=start)
-        return flat.view(like.shape)
 
     @staticmethod
     def _layout_of(tensors: dict[str, Tensor]) -> list[object]:

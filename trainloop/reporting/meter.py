@@ -73,8 +73,6 @@ class Meter:
 
     def settle(self) -> None:
         """Read the pending values of all processes. The order of additions is always the same."""
-        if not self._pending and distributed.size() == 1:
-            return
         own = [(step, group, name, float(v), w) for step, group, name, v, w in self._pending]
         self._pending.clear()
         entries = [entry for part in distributed.gather(own) for entry in part]
