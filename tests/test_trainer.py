@@ -175,6 +175,13 @@ def test_a_method_that_returns_the_wrong_thing_is_named(method, result, message)
         build_full(type("Wrong", (Trainer,), {method: lambda self, batch: result})).fit()
 
 
+def test_a_method_that_is_patched_on_the_base_class_counts_as_overridden(monkeypatch):
+    heard = []
+    monkeypatch.setattr(Trainer, "on_log", lambda self, values: heard.append(values["step"]))
+    build().fit()
+    assert heard == [row["step"] for row in rows()]
+
+
 def test_a_loss_for_each_sample_is_named():
     with pytest.raises(UsageError, match=r"the loss has the shape \[4\]"):
         build(loss_fn=nn.CrossEntropyLoss(reduction="none")).fit()

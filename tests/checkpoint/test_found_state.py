@@ -223,11 +223,16 @@ def test_frozen_weights_can_be_left_out_and_are_checked():
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [lambda w: w[3, 1].add_(1), lambda w: w.data.mul_(0.5), lambda w: w.data[0, 1].add_(1)],
+    ("edit", "kept_epochs"),
+    [
+        (lambda w: w[3, 1].add_(1), (0, 1, 2)),
+        (lambda w: w.data.mul_(0.5), (0, 1, 2)),
+        # Only the hash in the background sees this one, so its first checkpoint is dropped.
+        (lambda w: w.data[0, 1].add_(1), (1, 2)),
+    ],
     ids=["one element", "through .data", "one element through .data"],
 )
-def test_a_frozen_weight_that_is_edited_in_place_is_saved(edit):
+def test_a_frozen_weight_that_is_edited_in_place_is_saved(edit, kept_epochs):
     class Editing(Trainer):
         def on_epoch_end(self):
             edit(self.model[0].weight)
@@ -238,7 +243,7 @@ def test_a_frozen_weight_that_is_edited_in_place_is_saved(edit):
     make = partial(build, Editing, model=model, save_frozen=False)
     assert_exact(make)
     make().fit()
-    assert checkpoints() >= {"epoch_1", "epoch_2"}  # the first is dropped if the edit was unseen
+    assert checkpoints() >= {f"epoch_{epoch}" for epoch in kept_epochs}
     assert all("0.weight" in load_file(f"ckpt/{name}/model.safetensors") for name in checkpoints())
 
 
