@@ -19,6 +19,8 @@ from torch import nn
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
+from tests.checkpoint import test_format
+from tests.checkpoint.released_runs import TWO_PROCESSES
 from tests.data import sources
 from tests.support import ROOT, Augmented, Recording, build, network, noise, rows, sample, weights
 from tests.test_trainer import Scoring, token_loss, tokens
@@ -232,6 +234,13 @@ def case_a_slow_writer():
         patch.setattr(files, "write", lambda *args: (time.sleep(0.03), write(*args)))
         build(epochs=1).fit()
     assert Path("ckpt/epoch_0/manifest.json").exists()
+
+
+def case_a_released_run_continues():
+    distributed.on_main(partial(test_format.unpack, TWO_PROCESSES))
+    expected = test_format.EXPECTED[TWO_PROCESSES][rank()]
+    test_format.assert_restored(TWO_PROCESSES, expected)
+    test_format.assert_continues(TWO_PROCESSES, expected)
 
 
 def elastic(**config):

@@ -22,7 +22,7 @@ CASES = [
 ]
 LAUNCHES = {
     3: [*CASES, "save_for_another_size"],
-    2: [*CASES, "continue_on_another_size"],
+    2: [*CASES, "continue_on_another_size", "a_released_run_continues"],
     1: ["continue_on_another_size"],
     4: ["continue_on_another_size", "evaluation"],
 }
@@ -62,6 +62,10 @@ def result(tmp_path_factory):
 @pytest.mark.parametrize("processes", [3, 2])
 def test_case(result, processes, case):
     result(processes, case)
+
+
+def test_a_released_run_of_two_processes_continues(result):
+    result(2, "a_released_run_continues")
 
 
 def test_metrics_do_not_depend_on_the_number_of_processes(result):

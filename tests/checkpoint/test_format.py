@@ -1,27 +1,101 @@
-"""A checkpoint of every released format opens, and continues with the batches it was due."""
+"""A checkpoint of every released format opens whole, and continues as it was due to."""
 
 import json
+import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from tests.checkpoint.released_runs import PROGRAMS, TWO_PROCESSES, library_version
 from tests.checkpoint.test_found_state import Hoarding
-from tests.support import ROOT, Recording, build_full, rows
+from tests.data.sources import SOURCES
+from tests.support import ROOT, Recording, build_full, checkpoints, rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Length of")
+FORMAT_1 = ROOT / "tests/fixtures/format_1"
+EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
+
+
+def unpack(name):
+    """Put a released run into `ckpt`."""
+    with tarfile.open(FORMAT_1 / "runs.tar.xz") as archive:
+        members = [member for member in archive if member.name.split("/")[0] == name]
+        archive.extractall(members=members, filter="data")
+    os.rename(name, "ckpt")
+
+
+def assert_restored(name, expected, resume_from=None):
+    (restored := PROGRAMS[name](stop_at_step=expected["step"])).fit(resume_from)
+    assert (restored.values(), restored.notes) == (expected["values"], [])
+
+
+def assert_continues(name, expected):
+    earlier_rows = rows()
+    (trainer := PROGRAMS[name]()).fit()
+    assert trainer.notes == expected["following"]
+    assert rows()[: len(earlier_rows)] == earlier_rows
+    return trainer
+
+
+@pytest.mark.parametrize("name", [n for n in EXPECTED if n in SOURCES])
+def test_each_kind_of_source(name):
+    SOURCES[name]()  # which skips the test if its library is missing
+    if (library := EXPECTED[name]["library"]) != library_version(name):
+        pytest.skip(f"the batches were made by {library}")
+    unpack(name)
+    assert_restored(name, EXPECTED[name])
+    assert_continues(name, EXPECTED[name])
+
+
+@pytest.mark.parametrize("name", ["found state", "curriculum", "frozen", "fp16"])
+def test_each_kind_of_state(name):
+    unpack(name)
+    assert_restored(name, EXPECTED[name])
+    assert_continues(name, EXPECTED[name])
+
+
+def test_the_best_checkpoint_stays_the_best():
+    unpack("best")
+    assert_restored("best", EXPECTED["best"])
+    trainer = assert_continues("best", EXPECTED["best"])
+    assert (os.readlink("ckpt/best"), checkpoints()) == ("epoch_0", {"epoch_0", "epoch_2"})
+    assert trainer.state.evaluations_since_record == 2
+
+
+def test_what_was_set_aside():
+    unpack("aside")
+    assert_restored("aside", EXPECTED["aside"], "ckpt/aside/1/step_5")
+    assert_continues("aside", EXPECTED["aside"])
+
+
+def test_an_evaluation_that_was_cut_short_is_run_again():
+    unpack("cut evaluation")
+    assert os.readlink("ckpt/latest") == "step_6_unevaluated"
+    assert_continues("cut evaluation", EXPECTED["cut evaluation"])
+
+
+def test_a_run_of_two_processes_continues_on_one():
+    def batches(notes):
+        return sorted(note for note in notes if "batch" in note or "dropout" in note)
+
+    unpack(TWO_PROCESSES)
+    (trainer := PROGRAMS[TWO_PROCESSES]()).fit(allow_change=["rng", "draws"])
+    first, second = EXPECTED[TWO_PROCESSES]
+    assert batches(trainer.notes) == batches(first["following"] + second["following"])
 
 
 class Fixture(Recording, Hoarding):
     pass
 
 
-def make(**config):
-    return build_full(Fixture, scheduler=None, monitor="loss", **config)
+def test_a_checkpoint_that_was_copied_without_its_links():
+    def make(**config):
+        return build_full(Fixture, scheduler=None, monitor="loss", **config)
 
-
-@pytest.mark.parametrize("version", [1])
-def test_a_released_checkpoint_continues_with_the_recorded_batches(version):
-    fixture = ROOT / f"tests/fixtures/format_{version}"
+    fixture = FORMAT_1 / "copied"
     shutil.copytree(fixture, "ckpt")
     (restored := make(stop_at_step=4)).fit()
     saved = load_file(fixture / "step_4/model.safetensors")
