@@ -1,6 +1,7 @@
 """The settings of a run."""
 
 import os
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
@@ -66,10 +67,22 @@ class TrainConfig:
             raise UsageError("train.patience needs train.monitor, the metric to watch")
         if self.checkpoint_dir == "":
             raise UsageError("train.checkpoint_dir is empty: name a folder, or null for none")
+        if scheme := url_scheme(self.checkpoint_dir):
+            raise UsageError(
+                f"train.checkpoint_dir is a URL ({scheme}://), and trainloop writes only to "
+                "folders. Name one on a disk that outlives this machine."
+            )
 
     @property
     def folder(self) -> Path | None:
         return None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
+
+
+def url_scheme(path: str | Path | None) -> str | None:
+    """The `s3` of `s3://bucket/run`. Messages show only that, as the rest may hold a password."""
+    # One slash is enough, since that is what `Path` makes of two.
+    match = re.match(r"([A-Za-z][\w+.:-]+):/", str(path))
+    return match[1] if match else None
 
 
 def is_due(count: int, every: int | None) -> bool:

@@ -92,3 +92,18 @@ def test_init_copies_a_recipe_and_never_overwrites(cli):
     assert Path("recipes/gan.py").read_text() == "mine"
     assert Path("recipes/mrpc_smoke/dev.tsv").exists()
     assert "Did you mean gan?" in cli("init", "gna")[1]
+
+
+@pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/run", "simplecache::gs://bucket/run"])
+def test_a_url_is_refused_wherever_a_path_goes(cli, url):
+    cli("r.yaml")
+    before = set(Path().iterdir())
+    for arguments in (
+        ["r.yaml", f"train.checkpoint_dir={url}"],
+        ["r.yaml", "--resume-from", url],
+        ["inspect", url],
+        ["export", "ckpt", url],
+    ):
+        status, output = cli(*arguments)
+        assert status == 2 and "a URL" in output and "hunter2" not in output
+    assert set(Path().iterdir()) == before

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from trainloop.checkpoint import files, logs, manifest
 from trainloop.checkpoint.manifest import CHECKPOINT_NAME, MANIFEST, SAFETY_MARK, Manifest
+from trainloop.config import url_scheme
 from trainloop.errors import DamagedCheckpoint, ResumeError, suggest
 
 _SAFETY_SAVES_KEPT = 2
@@ -41,6 +42,10 @@ def require_checkpoint(path: str | Path) -> Path:
     """The checkpoint's own folder. A run's folder stands for its newest checkpoint."""
     path = Path(path).expanduser()
     if not path.is_dir():
+        if scheme := url_scheme(path):
+            raise ResumeError(
+                f"trainloop cannot open a URL ({scheme}://). Copy the checkpoint to a folder first."
+            )
         hint = ""
         if path.is_file():
             hint = " Name the checkpoint's folder, not a file."

@@ -4,6 +4,7 @@ from pathlib import Path
 from trainloop.checkpoint import files
 from trainloop.checkpoint.folder import require_checkpoint
 from trainloop.checkpoint.manifest import MODEL_FILE
+from trainloop.config import url_scheme
 from trainloop.errors import UsageError
 
 
@@ -21,6 +22,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    if scheme := url_scheme(options.out):
+        raise UsageError(
+            f"trainloop cannot write to a URL ({scheme}://). Export to a folder, and copy that."
+        )
     checkpoint, out = require_checkpoint(options.checkpoint), Path(options.out).expanduser()
     if out.suffix != ".safetensors":
         out /= MODEL_FILE
