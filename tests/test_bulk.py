@@ -18,7 +18,7 @@ def _with_spare_cores(monkeypatch):
 
 def test_hashes_and_copies_keep_their_order():
     sources = [torch.randn(size) for size in (2**20, 3, 2**19, 0, 2**20)]
-    targets = [bulk.prefer_huge_pages(torch.empty_like(source)) for source in sources]
+    targets = [torch.empty_like(source) for source in sources]
     bulk.copy(zip(targets, sources, strict=True))
     assert bulk.hashes(targets) == list(map(content_hash, sources))
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from trainloop import schedules
     from trainloop.checkpoint.weights import load_weights
     from trainloop.data.loader import SeededLoader
-    from trainloop.distributed import is_main
+    from trainloop.parallel.processes import is_main
     from trainloop.rng import seed_everything
     from trainloop.state import RunState
     from trainloop.trainer import Trainer
@@ -36,7 +36,7 @@ _HOMES = {
     "RunState": "state",
     "SeededLoader": "data.loader",
     "Trainer": "trainer",
-    "is_main": "distributed",
+    "is_main": "parallel.processes",
     "load_weights": "checkpoint.weights",
     "seed_everything": "rng",
 }

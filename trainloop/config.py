@@ -12,54 +12,70 @@ from trainloop.errors import UsageError
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """The `train:` section of a recipe. A step is one optimizer update."""
+    """A run's settings, and the `train:` section of a recipe. A step is one optimizer update.
+
+    The values are checked when it is built. One of `epochs` and `max_steps` is required.
+    """
 
     seed: int = 0
-    # The run ends at whichever comes first. `max_steps` alone cycles through the data.
+    """Decides the order of the data, and every random draw during the run."""
     epochs: int | None = None
+    """The run ends after so many passes over the data, or at `max_steps` if that comes first."""
     max_steps: int | None = None
-    # Over all processes. None is one per process at the run's first start.
+    """The run ends after so many steps. Without `epochs`, it cycles through the data."""
     batches_per_step: int | None = None
+    """Batches in an update, over all processes. None is one a process at the run's first start."""
     clip_grad_norm: float | None = None
+    """Gradients whose norm is larger are scaled down to this."""
     scheduler_interval: Literal["step", "epoch"] = "step"
+    """When the scheduler is stepped. `ReduceLROnPlateau` follows `monitor` instead."""
 
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """bf16 and fp16 run forward passes under autocast, and fp16 also scales the loss."""
     device: str = "auto"
+    """A device such as "cpu" or "cuda:1". "auto" is CUDA, else MPS, else the CPU."""
     compile: bool = False
+    """Whether to use `torch.compile` on the model."""
     deterministic: bool = True
+    """Use only deterministic kernels. Without them, rounding may differ between runs."""
 
-    # None writes nothing.
     checkpoint_dir: str | Path | None = "ckpt"
+    """The run's folder, for checkpoints and logs. A run in it is continued. None writes nothing."""
     save_every_epochs: int | None = 1
+    """Keep a checkpoint after every so many epochs. The last step is always saved."""
     save_every_steps: int | None = None
-    # Safety saves, of which the newest two are kept.
+    """Keep a checkpoint after every so many steps."""
     save_every_minutes: float | None = 10
+    """Make a safety save after so long without a checkpoint. Only the newest two are kept."""
     keep_last: int | None = None
-    # False leaves out frozen weights that never changed, and checks them by hash at a resume.
+    """How many checkpoints to keep, besides the best and the safety saves. None keeps all."""
     save_frozen: bool = True
-    # False pauses training for the whole write, and needs no host copy of the state.
+    """False leaves out frozen weights that never changed, and checks them by hash at a resume."""
     save_in_background: bool = True
+    """False pauses training for the whole write, and needs no copy of the state in host memory."""
 
-    # None evaluates after each epoch.
     eval_every_steps: int | None = None
+    """None evaluates after each epoch. The last step is always evaluated."""
     monitor: str | None = None
+    """The metric that decides which checkpoint is the best. A new best is always saved."""
     monitor_mode: Literal["min", "max"] = "min"
-    # Evaluations in a row without an improvement that finish the run.
+    """Whether a lower or a higher value of `monitor` is better."""
     patience: int | None = None
+    """Finish the run after so many evaluations in a row without a new best."""
     log_every_steps: int = 10
+    """Write a row of means to the logs after every so many steps."""
 
-    # These save and pause, without touching the schedule.
     stop_at_step: int | None = None
+    """Save and pause at this step, without touching the schedule. `fit` returns normally."""
     stop_after_minutes: float | None = None
+    """Save and stop as a signal does, so long after `fit` was called."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             key = f"train.{field.name}"
             value = conform(key, getattr(self, field.name), field.type)
-            may_be_zero = field.name in ("seed", "stop_at_step")
-            if type(value) in (int, float) and not (value > 0 or may_be_zero and value == 0):
-                bound = "0 or more" if may_be_zero else "more than 0"
-                raise UsageError(f"{key} must be {bound}, not {value}")
+            if type(value) in (int, float):
+                _check_sign(key, value, may_be_zero=field.name in ("seed", "stop_at_step"))
             object.__setattr__(self, field.name, value)
         if self.epochs is None and self.max_steps is None:
             raise UsageError("the run has no length: set train.epochs or train.max_steps")
@@ -75,7 +91,14 @@ class TrainConfig:
 
     @property
     def folder(self) -> Path | None:
+        """`checkpoint_dir` as a path, with `~` expanded."""
         return None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
+
+
+def _check_sign(key: str, value: float, may_be_zero: bool) -> None:
+    if value > 0 or (may_be_zero and value == 0):
+        return
+    raise UsageError(f"{key} must be {'0 or more' if may_be_zero else 'more than 0'}, not {value}")
 
 
 def url_scheme(path: str | Path | None) -> str | None:
@@ -113,7 +136,7 @@ def conform(key: str, value: Any, annotation: Any) -> Any:
         return value
     if hasattr(value, "item"):  # a NumPy scalar, as sweeps produce them
         value = value.item()
-    if type(value) in allowed or Path in allowed and isinstance(value, str | os.PathLike):
+    if type(value) in allowed or (Path in allowed and isinstance(value, str | os.PathLike)):
         return value
     if type(value) is int and float in allowed:
         return float(value)

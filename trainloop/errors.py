@@ -1,9 +1,13 @@
 """The errors that trainloop raises, each with its exit status on the command line."""
 
 import errno
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+
+# On one of these a run finishes its step, saves, and raises `Interrupted`.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class TrainloopError(Exception):
@@ -33,6 +37,7 @@ class SaveError(TrainloopError):
 
     @classmethod
     def of(cls, path: Path, cause: OSError) -> "SaveError":
+        """The error for a failed write under `path`, with its remedy."""
         is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if is_full else "Correct that or train.checkpoint_dir"
         return cls(
@@ -50,7 +55,10 @@ class ProcessFailed(TrainloopError):
 
 
 class Interrupted(SystemExit):
-    """A signal or time limit stopped the run, which is saved and waits to be run again."""
+    """A signal or time limit stopped the run, which is saved and waits to be run again.
+
+    Its `code` is 130 after Ctrl-C, and otherwise 75.
+    """
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -33,7 +33,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:
-    """Objects for which `skip` is true count by their type alone."""
+    """Equal for equal content, in any process. Objects for which `skip` is true count by type."""
     hasher = xxhash.xxh3_64()
     parents: set[int] = set()
 
@@ -43,7 +43,7 @@ def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:
             hasher.update(value.tobytes())
         elif isinstance(value, SCALAR_TYPES):
             hasher.update(repr(value).encode())
-        elif id(value) in parents or skip and skip(value):
+        elif id(value) in parents or (skip and skip(value)):
             return
         elif isinstance(value, torch.Tensor) and _is_dense(value):
             hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())

@@ -12,8 +12,6 @@ import numpy as np
 import torch
 import xxhash
 
-from trainloop import distributed
-
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _HAS_MPS = torch.backends.mps.is_available()
 
@@ -30,7 +28,7 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-class Stream:
+class SeedStream:
     """Seeds for the global generators, numbered by a counter.
 
     The CPU generator reads only 32 bits of a seed, where hashes would collide within 100,000
@@ -42,14 +40,16 @@ class Stream:
         self._stride = derive(*key, "stride") | 1
 
     def seed(self, counter: int, slot: int = 0) -> int:
+        """Each count has four seeds, and `slot` picks one."""
         return (self._offset + self._stride * (4 * counter + slot)) % 2**63
 
     def use(self, counter: int) -> None:
+        """Seed the global generators of torch, NumPy and `random`."""
         # All three are Mersenne Twisters, so each gets a seed of its own.
         seed = self.seed(counter)
         torch.default_generator.manual_seed(seed)
-        np.random.seed((seed + self._stride) % 2**32)
-        random.seed((seed + 2 * self._stride) % 2**63)
+        np.random.seed(self.seed(counter, slot=1) % 2**32)
+        random.seed(self.seed(counter, slot=2))
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
         elif _HAS_MPS and torch.utils.data.get_worker_info() is None:
@@ -59,21 +59,21 @@ class Stream:
 class RngStreams:
     """A run's streams, and the named generators that are saved with it."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
+    def __init__(self, seed: int, rank: int = 0) -> None:
+        self.seed, self._rank = seed, rank
         self.generators: dict[str, torch.Generator] = {}
-        self._streams: dict[tuple[str, int], Stream] = {}
+        self._streams: dict[tuple[str, int], SeedStream] = {}
 
     def use(self, name: str, counter: int, part: int = 0) -> None:
         """Set the global generators from a stream. `part` tells apart several uses in one step."""
         if (name, part) not in self._streams:
-            self._streams[name, part] = Stream(self.seed, name, part)
+            self._streams[name, part] = SeedStream(self.seed, name, part)
         self._streams[name, part].use(counter)
 
     def generator(self, name: str, device: torch.device | str = "cpu") -> torch.Generator:
-        """The run's generator of this name. Each process has its own."""
+        """A generator that is seeded by its name, and saved. Each process has its own."""
         if name not in self.generators:
-            seed = derive(self.seed, "generator", name, distributed.rank())
+            seed = derive(self.seed, "generator", name, self._rank)
             self.generators[name] = torch.Generator(device).manual_seed(seed)
         return self.generators[name]
 
@@ -92,6 +92,7 @@ class RngStreams:
 
 
 def _swap_globals(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Set the states of the global generators, and return those that they had."""
     # Swapping NumPy's bit generator costs 1 µs, where copying its state costs 90.
     numpy: Any = np.random
     previous = torch.get_rng_state(), numpy.get_bit_generator(), random.getstate()
@@ -101,17 +102,22 @@ def _swap_globals(state: tuple[Any, ...]) -> tuple[Any, ...]:
     return previous
 
 
-_SPARE_STATE = torch.get_rng_state(), np.random.MT19937(0), random.getstate()
+# Valid states to start from. They are seeded before anything draws from them.
+_ANY_TORCH_STATE, _ANY_PYTHON_STATE = torch.get_rng_state(), random.getstate()
 
 
 class PrivateGlobals:
-    """Global generators that belong to one lazy iterator, whatever runs between its items."""
+    """A state of the global generators for one sampler or stream alone.
 
-    def __init__(self, stream: Stream, counter: int) -> None:
-        self._state = _SPARE_STATE[0], np.random.MT19937(0), _SPARE_STATE[2]
+    What it draws inside `run` does not depend on what training draws between two such calls.
+    """
+
+    def __init__(self, stream: SeedStream, counter: int) -> None:
+        self._state = _ANY_TORCH_STATE, np.random.MT19937(0), _ANY_PYTHON_STATE
         self.run(stream.use, counter)
 
     def adopt_current(self) -> None:
+        """Go on from the state that the global generators have now."""
         self._state = _swap_globals(self._state)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 
-# A class and not a closure, so that a refused resume can name the field that changed.
 @dataclass
 class _WarmupThenDecay:
+    """A class and not a closure, so that a refused resume can name the field that changed."""
+
     cosine: bool
     total_steps: int
     warmup_steps: int

@@ -1,9 +1,10 @@
-"""The training loop."""
+"""The Trainer and its loop: all that happens to the user's model, from top to bottom."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,31 +13,62 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainloop import distributed, evaluation, runtime
+from trainloop import parallel
 from trainloop.config import TrainConfig, is_due
 from trainloop.data.batches import count_samples, default_loss, default_weight, to_device
-from trainloop.data.source import Source, Window
+from trainloop.data.loader import is_data_of, open_source
+from trainloop.data.source import Position, Source
 from trainloop.errors import UsageError
+from trainloop.parallel import processes
 from trainloop.reporting.console import format_values, say
+from trainloop.reporting.logs import Logs
+from trainloop.reporting.meter import Meter
 from trainloop.rng import RngStreams
-from trainloop.run import building
-from trainloop.run.lifecycle import Run
+from trainloop.run import mistakes, runtime, scores
+from trainloop.run.attempt import Attempt
+from trainloop.run.evaluation import EvalSources, eval_mode, visiting
+from trainloop.run.factories import SchedulerFactory, build_optimizer
+from trainloop.run.observer import Observer
+from trainloop.run.opening import Request, open_run
+from trainloop.run.plan import make_plan
+from trainloop.run.update import (
+    LossScaler,
+    Update,
+    clear_gradients,
+    clip_gradients,
+    forbid_direct_steps,
+)
 from trainloop.state import RunState
-from trainloop.update import LossScaler, Update, as_update
+from trainloop.tracking.parts import Parts
+from trainloop.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Each hook draws its random numbers from a part of its own in the "hooks" stream.
+_ON_LOG, _EVAL_METRICS, _ON_EPOCH_END = range(3)
 
 
 class Trainer:
     """Trains a model so that a stopped run continues to the same bits.
 
     Whatever a subclass keeps on `self` is saved and restored, unless `transient` names it.
+
+    Args:
+        model: It is moved to the device and put in training mode.
+        optimizer: An optimizer, or a callable that takes the model's parameters. A callable with
+            a `model` argument gets the model.
+        loader: A `SeededLoader`, a `DataLoader` or an iterable of batches.
+        config: The run's settings.
+        scheduler: A scheduler, or a callable that takes the optimizer and, if it asks for that,
+            the number of steps in the schedule.
+        eval_loader: A loader, or a dict of loaders whose names prefix their metrics.
+        loss_fn: Takes the model's output and the targets, for `(inputs, targets)` batches.
     """
 
     transient: Iterable[str] = ()
+    """Attributes that are neither saved nor compared, such as `"tracker"` or `"args.resume"`."""
 
     def __init__(
         self,
@@ -49,21 +81,35 @@ class Trainer:
         eval_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
     ) -> None:
+        # The loop's own names have two underscores, which leaves all others to a subclass.
         self.config = config
         self.device = runtime.pick_device(config.device)
-        distributed.join()
-        self.state = RunState(RngStreams(config.seed))
-        self.model = building.prepare_model(model, self.device)
-        self.optimizer = building.build_optimizer(optimizer, self.model)
+        """Where the model and each batch are."""
+        self.__parallel = parallel.connect()
+        self.state = RunState(RngStreams(config.seed, processes.rank()))
+        """Where the run is."""
+        mistakes.check_model(model)
+        self.model = self.__parallel.accept(model)
+        self.model.to(self.device).train()
+        self.optimizer = build_optimizer(optimizer, self.model)
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
-        self._run = Run(self, _DEFAULT_METHODS)
-        self.scheduler = self._run.build_scheduler(scheduler)
+        """The loss scale under fp16, and otherwise None."""
+        self.__data = open_source(loader, config.seed, "data")
+        self.__eval_data = EvalSources()
+        self.__scheduler_factory = SchedulerFactory(scheduler, self.optimizer)
+        self.scheduler = self.__scheduler_factory.build(config, self.__data)
+        self.__meter = Meter(self.state)
+        self.__logs = Logs(self.state)
+        self.__observer = Observer()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if not hasattr(cls.optimizer_step, "is_update"):
-            cls.optimizer_step = as_update(cls.optimizer_step)  # type: ignore[method-assign]
+        # None until this Trainer has trained or been restored.
+        self.__tracker: Tracker | None = None
+        # An error may have left the state half-way through a step or a restore.
+        self.__is_torn = False
+        # The call of `fit` and the step that are under way.
+        self.__attempt: Attempt | None = None
+        self.__update: Update | None = None
 
     def fit(
         self,
@@ -72,178 +118,328 @@ class Trainer:
         restart: bool = False,
         allow_change: Iterable[str] = (),
     ) -> RunState:
-        """Start the run, or continue what is in `checkpoint_dir` or at `resume_from`."""
-        with self._run.open(resume_from, restart, allow_change) as run:
-            if self.state.evaluation_cut or self.state.finished:  # it may owe an evaluation
-                self.__after_step()
-            while not run.should_stop():
-                self.__step(run.next_window())
-                self.__after_step()
+        """Start the run, or continue the one in `checkpoint_dir`. Returns where it has got to.
+
+        Args:
+            resume_from: A checkpoint to continue from instead. Later ones are set aside.
+            restart: Start over, and set the folder's run aside.
+            allow_change: Settings that may differ from the saved ones, such as "optimizer.lr".
+
+        Raises:
+            Interrupted: A signal or the time limit stopped the run, which is saved.
+            ResumeError: The run cannot go on from the checkpoint. Nothing has changed.
+        """
+        with self.__open(Request.of(resume_from, restart, allow_change)) as attempt:
+            # The checkpoint may be from before its step's evaluation.
+            if self.state.evaluation_cut or self.state.finished:
+                self.__after_step(attempt)
+            self.__observer.see_state(attempt.tracker)
+            while not attempt.should_stop():
+                self.__step(attempt)
+                self.__after_step(attempt)
+                self.__observer.see_state(attempt.tracker)
+            attempt.finish()
+            self.__is_torn = False
+        attempt.raise_if_interrupted()
         return self.state
 
-    def evaluate(
-        self, loader: Any = None, checkpoint: str | Path | None = None
-    ) -> dict[str, float]:
-        """Score the model, or a checkpoint of it. Either way the Trainer stays as it is."""
-        metrics: dict[str, float] = {}
-        with self._run.evaluator.session(loader, checkpoint) as sources:
-            for prefix, source in sources.items():
-                outputs = self.__eval_pass(source)
-                if outputs is None:  # not an exception, so that an override still cleans up
-                    return defaultdict(lambda: math.nan)
-                self.state.rng.use("hooks", self.state.step, part=1)
-                metrics |= evaluation.as_numbers(self.eval_metrics(outputs), prefix)
-        return metrics
+    @contextmanager
+    def __open(self, request: Request) -> Iterator[Attempt]:
+        """Get the model ready, and bring it to where the run was."""
+        config, state, data = self.config, self.state, self.__data
+        has_trained = self.__tracker is not None
+        if self.__attempt:
+            raise UsageError("fit is already running on this Trainer")
+        mistakes.check_setup(config, self.scaler, self.scheduler, self.eval_loader)
+        with ExitStack() as stack:
+            opening = stack.enter_context(open_run(config, request, has_trained, self.__is_torn))
+            stack.enter_context(closing(data))
+            stack.enter_context(closing(self.__eval_data))
+            parts = self.__prepare_parts()
+            plan = make_plan(opening, state, data, self.__eval_data, self.eval_loader)
+            mistakes.check_dealing(plan, data, parts, self.__is_overridden("train_step"))
+            if not has_trained:
+                self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
+            tracker = self.__tracker or self.__start_tracking()
+            attempt = Attempt(opening, plan, tracker, parts, state, data, self.__meter, self.__logs)
+            saved = attempt.read_checkpoint()
 
-    # What a subclass overrides.
+            self.__tracker, self.__is_torn, self.__attempt = tracker, True, attempt
+            stack.callback(self.__forget_attempt)
+            stack.push(attempt.close)
+            attempt.begin(saved)
+            del saved  # it keeps the checkpoint's files mapped
+            is_shared = self.__parallel.exchanges_gradients
+            if self.scaler or self.scheduler or config.clip_grad_norm or is_shared:
+                stack.enter_context(forbid_direct_steps(parts.optimizers, lambda: self.__update))
+            yield attempt
 
-    def compute_loss(self, batch: Any) -> Tensor:
-        """The mean loss of one batch."""
-        return default_loss(self.model, self.loss_fn, batch)
+    def __forget_attempt(self) -> None:
+        self.__attempt = None
 
-    def loss_weight(self, batch: Any) -> float:
-        """How much the batch counts in its update. It sees the batch before the device does."""
-        return default_weight(self.model, self.loss_fn, batch)
+    def __prepare_parts(self) -> Parts:
+        """Move each module on `self` to the device, make the processes agree on it, and compile."""
+        parts = Parts(self, _NOT_STATE)
+        parts.move_to(self.device)
+        self.__parallel.prepare(parts.modules, parts.parameters)
+        is_compiled = self.model._compiled_call_impl or hasattr(self.model, "_orig_mod")
+        if self.config.compile and not is_compiled:
+            self.model.compile()  # in place, so its attributes and its weights' names stay
+        return parts
+
+    def __start_tracking(self) -> Tracker:
+        """Note what is on `self` now, so that a checkpoint can hold whatever training changes."""
+        is_data = is_data_of(self.loader, self.eval_loader)
+        return Tracker(
+            self,
+            self.state.rng.generators,
+            self.device,
+            left_out=_NOT_STATE,
+            is_ignored=lambda value: is_data(value) or self.__logs.is_board(value),
+        )
+
+    # A step: one update of the weights.
+
+    def __step(self, attempt: Attempt) -> None:
+        state = self.state
+        mistakes.check_loader(self.loader, self.__data)
+        window = self.__data.take(Position.of(state), state.batches_per_step)
+        self.__observer.see_batches(window.batches)
+        state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
+        weights = [float(self.loss_weight(batch)) for batch in window.batches]
+        samples = sum(map(count_samples, window.batches))
+        batches = [to_device(batch, self.device) for batch in window.batches]
+        self.__update = update = Update(
+            batches, window.numbers, weights, state, self.scaler, self.__parallel
+        )
+        try:
+            values = self.train_step(list(batches))
+            if values is not None:
+                self.log(**mistakes.check_result("train_step", values, Mapping))
+        finally:
+            self.__update = None
+        if self.scaler:
+            self.scaler.update(update.overflowed)
+        clear_gradients(attempt.parts.parameters)
+        self.__parallel.share_buffers()
+        state.count_step(window.size, window.is_last)
+        self.__meter.count_step(samples)
+        attempt.note_step()
 
     def train_step(self, batches: list[Any]) -> Mapping[str, Any]:
-        """One whole update from this process's batches. Returns values to log."""
+        """Make one whole update from this process's batches, and return values to log.
+
+        An override calls `self.backward` and `self.optimizer_step`, in place of torch's own.
+        """
         loss = self.__accumulate(batches)
         self.optimizer_step()
         return {"loss": loss}
 
-    @as_update
-    def optimizer_step(self, optimizer: Optimizer | None = None) -> None:
-        """Clip, check, step and zero an optimizer. For the main one, schedule too."""
-        optimizer = optimizer or self.optimizer
-        update, meter = self._run.current_update(), self._run.meter
-        norm = update.clip(optimizer, self.config.clip_grad_norm)
-        if not update.is_overflow(norm):
-            if norm is not None:
-                meter.require_finite("gradient norm", norm)
-            if optimizer is self.optimizer:
-                meter.replace("lr", optimizer.param_groups[0]["lr"])
-                if norm is not None:
-                    meter.add("grad_norm", norm)
-            update.step(optimizer, closure=lambda: self.__reevaluate(optimizer))
-            if optimizer is self.optimizer:
-                self.__schedule("step")
-        update.release_gradients(optimizer)
+    def __accumulate(self, batches: list[Any]) -> Tensor | float:
+        """Run each batch forward and backward. Returns their weighted mean loss."""
+        update, mean = self.__current_update(), None
+        for place, batch in enumerate(batches):
+            weight = self.__weight_of(batch)
+            if not weight:  # a batch without targets, whose mean loss is NaN
+                continue
+            update.seed_for(batch, place)
+            with self.autocast():
+                loss = mistakes.check_result("compute_loss", self.compute_loss(batch), Tensor)
+            self.backward(loss, batch)
+            share = loss.detach()
+            if weight != update.own_weight:
+                share = share.float() * (weight / update.own_weight)
+            mean = share if mean is None else mean + share
+        return 0.0 if mean is None else mean
 
-    def eval_step(self, batch: Any) -> Mapping[str, Any]:
-        """Scalars are averaged by `loss_weight`, and per-sample tensors are gathered."""
-        return {"loss": self.compute_loss(batch)}
+    def compute_loss(self, batch: Any) -> Tensor:
+        """The mean loss of one batch.
 
-    def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
-        """Turn what `eval_step` returned, over all batches and processes, into numbers."""
-        if not self._run.is_overridden("eval_metrics"):
-            return outputs  # where a per-sample value is an error, and does not just vanish
-        return {name: value for name, value in outputs.items() if evaluation.is_scalar(value)}
+        By default that is `loss_fn(model(inputs), targets)` for a pair, and the `loss` of
+        `model(**batch)` for a mapping.
+        """
+        return default_loss(self.model, self.loss_fn, batch)
 
-    def on_epoch_end(self) -> None:
-        """Runs on all processes, after the epoch's evaluation and before its checkpoint."""
+    def loss_weight(self, batch: Any) -> float:
+        """How much the batch counts in its update: by default its labelled tokens, or its samples.
 
-    def on_log(self, values: dict[str, float]) -> None:
-        """Gets each row of metrics.jsonl, on the main process."""
-
-    # What a subclass calls.
+        It gets the batch before the device does.
+        """
+        return default_weight(self.model, self.loss_fn, batch)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """For forward passes. Never keep it open over `optimizer_step`: it caches weights."""
+        """Mixed precision for a forward pass. It caches weights, so end it before they change."""
         dtype = _AUTOCAST_TYPES.get(self.config.precision)
         return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
 
     def backward(self, loss: Tensor, batch: Any = None) -> None:
-        """`loss` is the mean over `batch`, or by default over all of this process's batches."""
-        update = self._run.current_update()
-        weight = update.own_weight if batch is None else self.__weight(batch)
+        """Add the loss's gradients, weighted by its share of the update and scaled for fp16.
+
+        `loss` is the mean over `batch`, or by default over all of this process's batches.
+        """
+        update = self.__current_update()
+        weight = update.own_weight if batch is None else self.__weight_of(batch)
         if weight:
-            self._run.meter.require_finite("loss", loss)
+            self.__meter.require_finite("loss", loss)
         update.backward(loss, weight)
 
-    def log(self, **values: Any) -> None:
-        """Add numbers to the next row, averaged since the last one. It causes no device sync."""
-        for name, value in values.items():
-            self._run.meter.add(name, value)
+    def optimizer_step(self, optimizer: Optimizer | None = None) -> None:
+        """Clip, check, step and zero an optimizer: by default the main one, with its scheduler.
 
-    def stop(self) -> None:
-        """Finish the run after this step, on all processes."""
-        self._run.stop_requested = True
+        An override sees gradients that are already summed over the processes and unscaled.
+        """
+        optimizer = optimizer or self.optimizer
+        update = self.__current_update()
+        update.finish_gradients(optimizer)
+        with update.equal_draws(self.__may_draw_in_update()):
+            norm = clip_gradients(optimizer, self.config.clip_grad_norm)
+            if not update.is_overflow(norm):
+                self.__report_update(optimizer, norm)
+                update.step(optimizer, closure=lambda: self.__reevaluate(optimizer))
+                if optimizer is self.optimizer:
+                    self.__schedule("step")
+            update.discard_gradients(optimizer)
 
-    @property
-    def writer(self) -> "SummaryWriter":
-        """TensorBoard. It writes only during `fit`, and only on the main process."""
-        return self._run.board
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Make an override of `optimizer_step` begin as the default does, with true gradients."""
+        super().__init_subclass__(**kwargs)
+        override = cls.optimizer_step
+        if override is _DEFAULT_METHODS["optimizer_step"] or hasattr(override, "is_wrapped"):
+            return
 
-    # The loop's own parts. Two underscores, so that a subclass may have a `_step` of its own.
+        @wraps(override)
+        def optimizer_step(self: Trainer, *args: Any, **kwargs: Any) -> None:
+            given = [one for one in (*args, *kwargs.values()) if hasattr(one, "param_groups")]
+            update = self.__current_update()
+            update.finish_gradients(given[0] if given else self.optimizer)
+            with update.equal_draws(may_draw=True):
+                override(self, *args, **kwargs)
 
-    def __step(self, window: Window) -> None:
-        state, run = self.state, self._run
-        state.rng.use("model", next(iter(window.numbers), state.total_batches))
-        weights = [float(self.loss_weight(batch)) for batch in window.batches]
-        run.meter.samples += sum(map(count_samples, window.batches))
-        batches = [to_device(batch, self.device) for batch in window.batches]
-        run.update = update = Update(batches, window.numbers, weights, self.scaler)
-        run.meter.step_weight = update.own_weight
-        try:
-            values = self.train_step(list(batches))
-            self.log(**_returned("train_step", {} if values is None else values, Mapping))
-        finally:
-            run.update = run.meter.step_weight = None
-        if self.scaler:
-            self.scaler.update(update.overflowed)
-        state.step += 1
-        state.batch += window.size
-        state.total_batches += window.size
-        state.epoch_exhausted = window.is_last
-        run.finish_step()
+        optimizer_step.is_wrapped = True  # type: ignore[attr-defined]
+        cls.optimizer_step = optimizer_step  # type: ignore[method-assign]
 
-    def __accumulate(self, batches: list[Any]) -> Tensor | float:
-        """Forward and backward for each batch. Returns their weighted mean loss."""
-        update, mean = self._run.current_update(), None
-        for place, batch in enumerate(batches):
-            if weight := self.__weight(batch):  # or the mean over no targets is NaN
-                update.seed_for(batch, place, self.state.rng)
-                with self.autocast():
-                    loss = _returned("compute_loss", self.compute_loss(batch), Tensor)
-                self.backward(loss, batch)
-                part = loss.detach()
-                if weight != update.own_weight:
-                    part = part.float() * (weight / update.own_weight)
-                mean = part if mean is None else mean + part
-        return 0.0 if mean is None else mean
+    def __report_update(self, optimizer: Optimizer, norm: Tensor | None) -> None:
+        if norm is not None:
+            self.__meter.require_finite("gradient norm", norm)
+        if optimizer is self.optimizer:
+            self.__meter.replace("lr", optimizer.param_groups[0]["lr"])
+            if norm is not None:
+                self.__meter.add("grad_norm", norm, self.__current_update().own_weight)
 
     def __reevaluate(self, optimizer: Optimizer) -> Tensor:
         """The closure for an optimizer such as LBFGS: the same batches at the current weights."""
-        update = self._run.current_update()
-        update.release_gradients(optimizer)
-        own = float(self.__accumulate(update.batches)) * update.own_weight
-        update.collect_gradients(optimizer)
-        update.clip(optimizer, self.config.clip_grad_norm)
-        return torch.tensor(distributed.total([own])[0] / (update.total_weight or 1))
+        update = self.__current_update()
+        update.discard_gradients(optimizer)
+        own_loss = float(self.__accumulate(update.batches))
+        update.finish_gradients(optimizer)
+        clip_gradients(optimizer, self.config.clip_grad_norm)
+        return torch.tensor(update.mean_over_processes(own_loss))
 
-    def __after_step(self) -> None:
-        """Log, evaluate, end the epoch and save, each if it is due."""
-        state, config, run = self.state, self.config, self._run
-        run.evaluator.was_abandoned = False
+    def __schedule(self, interval: str) -> None:
+        follows_monitor = isinstance(self.scheduler, ReduceLROnPlateau)
+        if self.scheduler and interval == self.config.scheduler_interval and not follows_monitor:
+            self.scheduler.step()
+
+    # After a step: the one place where a run logs, evaluates, saves and stops.
+
+    def __after_step(self, attempt: Attempt) -> None:
+        state, config = self.state, self.config
         if is_due(state.step, config.log_every_steps) or state.is_at_limit(config):
-            self.__log_steps()
-        every = config.eval_every_steps
-        if is_due(state.step, every) if every else state.epoch_exhausted:
-            self.__score(scheduled=True)
-        if state.epoch_exhausted and not run.evaluator.was_abandoned:
+            self.__log_steps(attempt)
+        was_cut = False
+        if state.is_evaluation_due(config):
+            was_cut = self.__score(attempt, scheduled=True)
+        if state.epoch_exhausted and not was_cut:
             self.__end_epoch()
-        run.agree()
+        attempt.agree_on_stopping()
         is_over = state.is_over(config)
-        if is_over and not run.evaluator.was_abandoned:
-            self.__log_steps()
-            self.__score(scheduled=False)
-        state.evaluation_cut = run.evaluator.was_abandoned
-        state.finished = is_over and not state.evaluation_cut
-        run.checkpointer.save_if_due()
+        if is_over and not was_cut:
+            self.__log_steps(attempt)
+            was_cut = self.__score(attempt, scheduled=False)
+        state.evaluation_cut = was_cut
+        state.finished = is_over and not was_cut
+        attempt.save_if_due()  # training waits here while the state is copied
+
+    def __end_epoch(self) -> None:
+        state = self.state
+        means = self.__meter.take("epoch")
+        self.__schedule("epoch")
+        if self.__is_overridden("on_epoch_end"):  # watching the data costs a walk over it
+            state.rng.use("hooks", state.step, _ON_EPOCH_END)
+            with self.__data.watching_curriculum():
+                self.on_epoch_end()
+        self.__write_row({f"epoch/{name}": value for name, value in means.items()})
+        if state.evaluated_step == state.step:
+            means |= state.logged_metrics()
+        say(f"epoch {state.epoch}, step {state.step}: {format_values(means)}")
+        state.count_epoch()
+
+    def on_epoch_end(self) -> None:
+        """Runs on all processes, after the epoch's evaluation and before its checkpoint."""
+
+    def stop(self) -> None:
+        """Finish the run after this step, on all processes, with an evaluation and a checkpoint."""
+        if self.__attempt:
+            self.__attempt.request_stop()
+
+    # Evaluation.
+
+    def __score(self, attempt: Attempt, scheduled: bool) -> bool:
+        """Evaluate this step, once. Returns whether a signal cut that short."""
+        state, config = self.state, self.config
+        if self.eval_loader is None or state.evaluated_step == state.step:
+            return False
+        with attempt.evaluation_guard.abandonable():
+            metrics = self.evaluate()
+        if attempt.evaluation_guard.was_abandoned:
+            return True
+        state.metrics, state.evaluated_step = scores.as_numbers(metrics), state.step
+        if config.monitor:
+            score = scores.monitored(state.metrics, config.monitor)
+            state.note_score(score, config.monitor_mode, scheduled)
+            if scheduled and isinstance(self.scheduler, ReduceLROnPlateau):
+                self.scheduler.step(score)
+        self.__write_row(state.logged_metrics())
+        return False
+
+    def evaluate(
+        self, loader: Any = None, checkpoint: str | Path | None = None
+    ) -> dict[str, float]:
+        """Score the model, and return the metrics. The Trainer stays as it was.
+
+        Args:
+            loader: A loader or a dict of loaders, by default `eval_loader`.
+            checkpoint: Score this checkpoint's weights instead of the model's own.
+        """
+        with ExitStack() as stack:
+            if self.__attempt is None:  # called by itself, so it sets up what `fit` would have
+                stack.enter_context(processes.sharing_failure())
+                stack.enter_context(runtime.exact_arithmetic(self.config))
+                stack.callback(self.__meter.bookmark())
+                self.__prepare_parts()
+            if checkpoint is not None:
+                if self.__attempt:
+                    self.__attempt.wait_for_save()  # it may be writing that very checkpoint
+                tracker = self.__tracker or self.__start_tracking()
+                stack.enter_context(visiting(checkpoint, tracker, self.state))
+            stack.enter_context(self.state.rng.undone())
+            stack.enter_context(eval_mode(Parts(self, _NOT_STATE).modules.values()))
+            loaders = self.eval_loader if loader is None else loader
+            is_recurring = self.__attempt is not None and loader is None
+            sources = self.__eval_data.open(loaders, self.config.seed, keep_open=is_recurring)
+
+            metrics: dict[str, float] = {}
+            for prefix, source in stack.enter_context(sources).items():
+                outputs = self.__eval_pass(source)
+                if outputs is None:  # no exception, so that an override's own clean-up still runs
+                    return defaultdict(lambda: math.nan)
+                self.state.rng.use("hooks", self.state.step, _EVAL_METRICS)
+                metrics |= scores.as_numbers(self.eval_metrics(outputs), prefix)
+            return metrics
 
     def __eval_pass(self, source: Source) -> dict[str, Any] | None:
-        """None if a signal cut it short."""
-        outputs = []
+        """The outputs of all batches on all processes, or None if a signal cut the pass short."""
+        own, attempt = [], self.__attempt
         with closing(source.one_pass()) as windows:
             for window in windows:
                 for number, batch in zip(window.numbers, window.batches, strict=True):
@@ -251,71 +447,104 @@ class Trainer:
                     weight = float(self.loss_weight(batch))
                     with self.autocast():
                         values = self.eval_step(to_device(batch, self.device))
-                    _returned("eval_step", values, Mapping)
-                    outputs.append(evaluation.keep(number, weight, values))
-                if not window.is_last and self._run.evaluator.should_abandon():
+                    mistakes.check_result("eval_step", values, Mapping)
+                    own.append(scores.keep(number, weight, values))
+                if not window.is_last and attempt and attempt.evaluation_guard.should_abandon():
                     return None
-        return evaluation.combine(outputs)
+        return scores.combine(own)
 
-    def __score(self, scheduled: bool) -> None:
-        state, config = self.state, self.config
-        if self.eval_loader is None or state.evaluated_step == state.step:
-            return
-        with self._run.evaluator.abandonable():
-            metrics = self.evaluate()
-        if self._run.evaluator.was_abandoned:
-            return
-        state.metrics, state.evaluated_step = evaluation.as_numbers(metrics, ""), state.step
-        if config.monitor:
-            score = evaluation.monitored(state.metrics, config.monitor)
-            state.note_score(score, config.monitor_mode, scheduled)
-            if scheduled and isinstance(self.scheduler, ReduceLROnPlateau):
-                self.scheduler.step(score)
-        self.__write_row({f"eval/{name}": value for name, value in state.metrics.items()})
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        """Values for one batch, by default its loss. It runs in eval mode, without gradients.
 
-    def __end_epoch(self) -> None:
-        state, run = self.state, self._run
-        means = run.meter.take("epoch")
-        self.__schedule("epoch")
-        if run.is_overridden("on_epoch_end"):
-            state.rng.use("hooks", state.step, part=2)
-            with run.data.watching_curriculum():
-                self.on_epoch_end()
-        self.__write_row({f"epoch/{name}": value for name, value in means.items()})
-        if state.evaluated_step == state.step:
-            means |= {f"eval/{name}": value for name, value in state.metrics.items()}
-        say(f"epoch {state.epoch}, step {state.step}: {format_values(means)}")
-        state.epoch, state.batch, state.epoch_exhausted = state.epoch + 1, 0, False
+        Single numbers are averaged by `loss_weight`. Tensors and lists are joined per sample.
+        """
+        return {"loss": self.compute_loss(batch)}
 
-    def __schedule(self, interval: str) -> None:
-        follows_monitor = isinstance(self.scheduler, ReduceLROnPlateau)
-        if self.scheduler and interval == self.config.scheduler_interval and not follows_monitor:
-            self.scheduler.step()
+    def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
+        """Turn what `eval_step` returned, over all batches and processes, into numbers.
 
-    def __log_steps(self) -> None:
-        if values := self._run.meter.take("steps"):
-            self._run.progress.describe(f"epoch {self.state.step_epoch}, {format_values(values)}")
-            self.__write_row(values | self._run.meter.take_rates())
+        An override gets the single numbers from `super()`, and adds its own, such as F1.
+        """
+        # Without an override, a per-sample value is passed on to be refused, and does not vanish.
+        return scores.single_numbers(outputs) if self.__is_overridden("eval_metrics") else outputs
+
+    # Logging.
+
+    def log(self, **values: Any) -> None:
+        """Add numbers to the next row, averaged since the last one. It causes no device sync."""
+        weight = self.__update.own_weight if self.__update else None
+        for name, value in values.items():
+            self.__meter.add(name, value, weight)
+
+    def on_log(self, values: dict[str, float]) -> None:
+        """Gets each row of metrics.jsonl, on the main process."""
+
+    @property
+    def writer(self) -> "SummaryWriter":
+        """TensorBoard. It writes only during `fit`, and only on the main process."""
+        return self.__logs.board(self.config.folder)
+
+    def __log_steps(self, attempt: Attempt) -> None:
+        if values := self.__meter.take("steps"):
+            attempt.progress.describe(f"epoch {self.state.step_epoch}, {format_values(values)}")
+            self.__write_row(values | self.__meter.take_rates())
 
     def __write_row(self, values: dict[str, float]) -> None:
         state = self.state
-        row: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
-        row = row | values | self._run.meter.take("hooks") | row  # the position leads, and wins
-        self._run.log_files.add_row(row)
-        if distributed.is_main() and self._run.is_overridden("on_log"):
+        position: dict[str, float] = {"step": state.step, "epoch": state.step_epoch}
+        row = position | values | self.__meter.take("hooks")
+        row.update(position)  # a logged value that is called "step" must not replace it
+        self.__logs.add_row(row)
+        if processes.is_main() and self.__is_overridden("on_log"):
             with state.rng.undone():
-                state.rng.use("hooks", state.step)
+                state.rng.use("hooks", state.step, _ON_LOG)
                 self.on_log(row)
 
-    def __weight(self, batch: Any) -> float:
-        known = self._run.current_update().weights.get(id(batch))
-        return self.loss_weight(batch) if known is None else known
+    # Small helpers.
+
+    def __current_update(self) -> Update:
+        if self.__update is None:
+            raise UsageError("backward and optimizer_step work only inside train_step")
+        return self.__update
+
+    def __weight_of(self, batch: Any) -> float:
+        weight = self.__current_update().weight_of(batch)
+        return self.loss_weight(batch) if weight is None else weight
+
+    def __may_draw_in_update(self) -> bool:
+        """torch's own optimizers draw no random numbers, but any other code may."""
+        is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
+        return not is_torchs or any(map(self.__is_overridden, ("train_step", "optimizer_step")))
+
+    def __is_overridden(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]
+
+    def _observe(self, observer: Observer) -> None:
+        """The seam for `verify`. It is called on the class, so a subclass may use this name too."""
+        self.__observer = observer
+        self.config = observer.adjust(self.config)
+        self.__data.step_limit = observer.steps_per_epoch
+        self.__eval_data.step_limit = observer.steps_per_evaluation
 
 
 _DEFAULT_METHODS = dict(vars(Trainer))
-
-
-def _returned(method: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise UsageError(f"{method} must return a {kind.__name__}, not {type(value).__name__}")
-    return value
+# The attributes that the tracker passes over. A checkpoint has what it needs of them elsewhere.
+_NOT_STATE = (
+    "config",
+    "device",
+    "state",
+    "loader",
+    "eval_loader",
+    "transient",
+    "_Trainer__attempt",
+    "_Trainer__data",
+    "_Trainer__eval_data",
+    "_Trainer__is_torn",
+    "_Trainer__logs",
+    "_Trainer__meter",
+    "_Trainer__observer",
+    "_Trainer__parallel",
+    "_Trainer__scheduler_factory",
+    "_Trainer__tracker",
+    "_Trainer__update",
+)

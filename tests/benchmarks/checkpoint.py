@@ -66,39 +66,42 @@ class Rotating(Trainer):
     """One training loop, in which the contenders take turns to save.
 
     The pause lasts until the next forward pass. The time lost is what the steps of a turn take
-    beyond the control's, and a turn is long enough for every save to be written.
+    beyond the control's, and a turn is long enough for every save to be written. trainloop's turn
+    is the last of each round, where `save_every_steps` makes it save.
     """
 
     transient = ("savers", "turn", "pending", "started", "pauses", "turns")
     steps_per_turn = 4
 
     def compute_loss(self, batch):
-        if self.state.step % self.steps_per_turn == 1:
+        if self.state.step and self.state.step % self.steps_per_turn == 0:
             self.pauses[self.turn].append(time.perf_counter() - self.started)
         return super().compute_loss(batch)
 
     def on_log(self, values):
-        number, rest = divmod(self.state.step - 1, self.steps_per_turn)
+        number, rest = divmod(self.state.step, self.steps_per_turn)
         if rest or "lr" not in values:
             return
-        if number:
+        if number > 1:
             if self.pending is not None:
                 self.pending.result()
-            self._run.checkpointer.collect(wait=True)
+            self._Trainer__attempt.wait_for_save()
             self.turns[self.turn].append(time.perf_counter() - self.started)
         shutil.rmtree("peer", ignore_errors=True)
         os.sync()
-        self.turn = list(self.savers)[number % len(self.savers)]
+        self.turn = list(self.savers)[(number - 1) % len(self.savers)]
         self.started = time.perf_counter()
         self.pending = self.savers[self.turn]()
 
 
 def rotate(trainer, rounds=ROUNDS, **peers):
     control = {"control (no save)": lambda: None, "control (again)": lambda: None}
-    trainer.savers = {**control, "trainloop": lambda: trainer._run.stopper.request_save(), **peers}
+    trainer.savers = {**control, **peers, "trainloop": lambda: None}
     trainer.pauses, trainer.turns = defaultdict(list), defaultdict(list)
-    steps = (rounds + 1) * len(trainer.savers) * trainer.steps_per_turn + 1
-    trainer.config = TrainConfig(**vars(trainer.config) | {"stop_at_step": steps})
+    steps_per_round = len(trainer.savers) * trainer.steps_per_turn
+    changes = {"save_every_steps": steps_per_round, "keep_last": 2}
+    changes["stop_at_step"] = (rounds + 1) * steps_per_round + trainer.steps_per_turn
+    trainer.config = TrainConfig(**vars(trainer.config) | changes)
     with scratch():
         trainer.fit()
         size = sum(path.stat().st_size for path in Path("ckpt/latest").iterdir())

@@ -14,7 +14,8 @@ from harness import ROOT, interleave, report
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainloop import SeededLoader, TrainConfig, Trainer, distributed
+from trainloop import SeededLoader, TrainConfig, Trainer
+from trainloop.parallel import processes
 
 sys.path.insert(0, str(ROOT / "recipes"))
 from pretrain_gpt import GPT, Corpus, Passages
@@ -38,7 +39,7 @@ def by_hand(model, batch_size):
 
 
 def ours(model, batch_size):
-    folder = distributed.gather(Path.cwd() / "ckpt")[0]
+    folder = processes.gather(Path.cwd() / "ckpt")[0]
     config = TrainConfig(max_steps=STEPS, device="cpu", checkpoint_dir=folder)
     Trainer(
         model, torch.optim.AdamW, SeededLoader(dataset, batch_size), config, loss_fn=loss_fn
@@ -50,10 +51,10 @@ def measure(loop, layers, width, batch_size):
     return loops.pace(model, partial(loop, batch_size=batch_size), skip=3)
 
 
-distributed.join()
+processes.join()
 for shape in ((2, 64, 32), (4, 256, 8)):
     names = {"DDP by hand": by_hand, "control (the same again)": by_hand, "trainloop": ours}
     results = interleave({name: partial(measure, loop, *shape) for name, loop in names.items()}, 5)
-    if distributed.is_main():
+    if processes.is_main():
         median = report("A GPT of {} layers, width {}, batch {}".format(*shape), results, "ms", 1e3)
         print(f"  trainloop takes {median['trainloop'] / median['DDP by hand']:.3f}x as long")

@@ -15,8 +15,9 @@ from harness import scratch, timed
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainloop import SeededLoader, TrainConfig, Trainer, distributed, seed_everything
+from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
 from trainloop.cli.main import main
+from trainloop.parallel import processes
 from trainloop.reporting.console import say
 from trainloop.testing import assert_resumes_exactly
 
@@ -36,9 +37,9 @@ class Stream(IterableDataset):
 def make(loader=None, tensors=2, **config):
     seed_everything(0)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(tensors // 2)))
-    folder = distributed.gather(Path.cwd() / "ckpt")[0]
+    folder = processes.gather(Path.cwd() / "ckpt")[0]
     config = TrainConfig(**{"epochs": 1, "device": "cpu", "checkpoint_dir": folder} | config)
-    loader = SeededLoader(samples(8 * distributed.size()), 4) if loader is None else loader
+    loader = SeededLoader(samples(8 * processes.size()), 4) if loader is None else loader
     return Trainer(model, torch.optim.AdamW, loader, config, loss_fn=F.mse_loss)
 
 
@@ -78,7 +79,7 @@ CASES = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    distributed.join()
+    processes.join()
     with scratch():
         make().fit()
     for name, (size, prepare) in CASES.items():

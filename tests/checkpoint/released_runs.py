@@ -27,9 +27,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.checkpoint.test_found_state import Hoarding, Meddling, Noisy
 from tests.data.sources import SOURCES
 from tests.support import ENVIRONMENT, Augmented, build, build_full, network, noise
+from tests.tracking.test_tracker import Hoarding, Meddling, Noisy
 from trainloop import Interrupted, SeededLoader, Trainer, seed_everything
 
 TWO_PROCESSES = "two processes"

@@ -110,7 +110,7 @@ def assert_recovers(folder, reference, scenario):
     assert make(checkpoint_dir=folder).fit().digest == reference
     assert rows(folder) == rows("reference")
     assert not list(Path(folder).glob(".tmp-*"))
-    assert (os.readlink(f"{folder}/latest"), RunFolder(Path(folder)).status) == (
+    assert (os.readlink(f"{folder}/latest"), RunFolder(Path(folder)).history.status) == (
         "epoch_1",
         "finished",
     )

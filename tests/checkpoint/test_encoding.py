@@ -64,12 +64,12 @@ def bits(value):
 def round_trip(value, through_snapshot):
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, ""), allow_nan=False)
-    chunks = tensor_file.stream(encoder.tensors)
+    chunks = tensor_file.chunks(encoder.tensors)
     if through_snapshot:
         snapshot = tensor_file.Snapshot(encoder.tensors)
         snapshot.fill(encoder.tensors)
-        chunks = snapshot.stream()
-    return decode(json.loads(text), safetensors.torch.load(b"".join(chunks)).__getitem__)
+        chunks = snapshot.chunks()
+    return decode(json.loads(text), safetensors.torch.load(b"".join(chunks)))
 
 
 @pytest.mark.parametrize("through_snapshot", [False, True])

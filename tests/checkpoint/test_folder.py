@@ -1,19 +1,15 @@
-"""Names, retention, going back, locking, and the background save."""
+"""Names, retention, going back and locking."""
 
 import os
 import shutil
-import threading
-import time
 from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support import build, build_full, checkpoints, rows, tree
 from trainloop import ResumeError, SaveError, Trainer
-from trainloop.checkpoint import files, manifest
-from trainloop.checkpoint.tensor_file import Snapshot
+from trainloop.checkpoint import manifest
 
 
 class BestAtThree(Trainer):
@@ -57,13 +53,15 @@ def test_a_run_folder_can_be_moved(tmp_path):
     assert rows() == rows("reference")
 
 
-def test_going_back_says_that_it_reproduced_the_run_and_keeps_one_copy(capsys):
+def test_going_back_says_that_it_reproduced_the_run_and_keeps_both(capsys):
     build_full().fit()
     reference = rows()
     build_full().fit("ckpt/epoch_0")
     assert capsys.readouterr().out.count("reproduced the earlier run bit for bit") == 2
     assert rows() == rows("ckpt/aside/1") == reference
-    assert not checkpoints("ckpt/aside/1")
+    assert checkpoints("ckpt/aside/1") == {"epoch_1", "epoch_2"}
+    build_full(clip_grad_norm=0.1).fit("ckpt/epoch_0", allow_change="clip_grad_norm")
+    assert "reproduced" not in capsys.readouterr().out
 
 
 def test_going_back_or_restarting_loses_nothing():
@@ -104,73 +102,6 @@ def test_a_second_run_on_the_folder_is_refused():
                 build().fit()
 
     assert build(Intruded, epochs=1).fit().finished
-
-
-class Editing(Trainer):
-    """Changes weights, buffers and optimizer state as soon as it may."""
-
-    def compute_loss(self, batch):
-        with torch.no_grad():
-            self.model[0].weight.mul_(0.99)
-            self.model[1].running_mean.add_(1)
-            for state in self.optimizer.state.values():
-                state["exp_avg"].mul_(0.5)
-        return super().compute_loss(batch)
-
-
-def slow_down_the_background_copy(monkeypatch):
-    def slowly(snapshot, tensors, fill=Snapshot.fill_beside_training):
-        time.sleep(0.05)
-        fill(snapshot, tensors)
-
-    monkeypatch.setattr(Snapshot, "fill_beside_training", slowly)
-
-
-def test_a_save_that_training_overtakes_is_dropped_and_made_up_for(monkeypatch, capsys):
-    class Sneaking(Trainer):
-        transient = ("held",)
-
-        def compute_loss(self, batch):
-            if self.state.step in (5, 6):
-                self.held.mul_(0.5)
-            return super().compute_loss(batch)
-
-        def on_epoch_end(self):
-            self.held = self.optimizer.state[self.model[0].weight]["exp_avg"]
-
-    slow_down_the_background_copy(monkeypatch)
-    build(Sneaking, epochs=2).fit()
-    assert "overtook" in capsys.readouterr().out
-    assert "epoch_0" not in checkpoints() and len(checkpoints()) == 2
-
-
-@pytest.mark.parametrize("kind", [Trainer, Editing])
-def test_a_slow_background_save_equals_a_blocking_one(monkeypatch, kind):
-    make = partial(build, kind, save_every_steps=3)
-    make(checkpoint_dir="blocking", save_in_background=False).fit()
-    write, threads = files.write, set()
-
-    def slowly(path, chunks):
-        if path.suffix == ".safetensors":
-            threads.add(threading.current_thread())
-            assert not Path("ckpt", path.parent.name.removeprefix(files.SCRATCH_PREFIX)).exists()
-            time.sleep(0.03)
-        write(path, chunks)
-
-    monkeypatch.setattr(files, "write", slowly)
-    slow_down_the_background_copy(monkeypatch)
-    make().fit()
-    assert threading.main_thread() not in threads
-    for path in Path("blocking").glob("*_*/*.safetensors"):
-        assert Path("ckpt", *path.parts[1:]).read_bytes() == path.read_bytes()
-
-
-def test_files_larger_than_a_chunk(monkeypatch):
-    make = partial(build, model=lambda: torch.nn.Linear(4, 2_200_000), epochs=None, max_steps=1)
-    digest = make(optimizer=torch.optim.SGD).fit().digest
-    assert Path("ckpt/latest/model.safetensors").stat().st_size > files.CHUNK_BYTES
-    assert manifest.verify(Path("ckpt/step_1"))["digest"] == digest
-    assert make(optimizer=torch.optim.SGD, checkpoint_dir=None).fit().digest == digest
 
 
 def test_an_unwritable_folder_is_found_before_the_first_step():

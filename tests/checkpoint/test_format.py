@@ -10,13 +10,16 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.checkpoint.released_runs import PROGRAMS, TWO_PROCESSES, library_version
-from tests.checkpoint.test_found_state import Hoarding
 from tests.data.sources import SOURCES
 from tests.support import ROOT, Recording, build_full, checkpoints, rows
+from tests.tracking.test_tracker import Hoarding
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Length of")
 FORMAT_1 = ROOT / "tests/fixtures/format_1"
-EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
+
+
+def released():
+    return json.loads((FORMAT_1 / "expected.json").read_text())
 
 
 def unpack(name):
@@ -40,41 +43,41 @@ def assert_continues(name, expected):
     return trainer
 
 
-@pytest.mark.parametrize("name", [n for n in EXPECTED if n in SOURCES])
+@pytest.mark.parametrize("name", [name for name in released() if name in SOURCES])
 def test_each_kind_of_source(name):
     SOURCES[name]()  # which skips the test if its library is missing
-    if (library := EXPECTED[name]["library"]) != library_version(name):
+    if (library := released()[name]["library"]) != library_version(name):
         pytest.skip(f"the batches were made by {library}")
     unpack(name)
-    assert_restored(name, EXPECTED[name])
-    assert_continues(name, EXPECTED[name])
+    assert_restored(name, released()[name])
+    assert_continues(name, released()[name])
 
 
 @pytest.mark.parametrize("name", ["found state", "curriculum", "frozen", "fp16"])
 def test_each_kind_of_state(name):
     unpack(name)
-    assert_restored(name, EXPECTED[name])
-    assert_continues(name, EXPECTED[name])
+    assert_restored(name, released()[name])
+    assert_continues(name, released()[name])
 
 
 def test_the_best_checkpoint_stays_the_best():
     unpack("best")
-    assert_restored("best", EXPECTED["best"])
-    trainer = assert_continues("best", EXPECTED["best"])
+    assert_restored("best", released()["best"])
+    trainer = assert_continues("best", released()["best"])
     assert (os.readlink("ckpt/best"), checkpoints()) == ("epoch_0", {"epoch_0", "epoch_2"})
     assert trainer.state.evaluations_since_record == 2
 
 
 def test_what_was_set_aside():
     unpack("aside")
-    assert_restored("aside", EXPECTED["aside"], "ckpt/aside/1/step_5")
-    assert_continues("aside", EXPECTED["aside"])
+    assert_restored("aside", released()["aside"], "ckpt/aside/1/step_5")
+    assert_continues("aside", released()["aside"])
 
 
 def test_an_evaluation_that_was_cut_short_is_run_again():
     unpack("cut evaluation")
     assert os.readlink("ckpt/latest") == "step_6_unevaluated"
-    assert_continues("cut evaluation", EXPECTED["cut evaluation"])
+    assert_continues("cut evaluation", released()["cut evaluation"])
 
 
 def test_a_run_of_two_processes_continues_on_one():
@@ -83,7 +86,7 @@ def test_a_run_of_two_processes_continues_on_one():
 
     unpack(TWO_PROCESSES)
     (trainer := PROGRAMS[TWO_PROCESSES]()).fit(allow_change=["rng", "draws"])
-    first, second = EXPECTED[TWO_PROCESSES]
+    first, second = released()[TWO_PROCESSES]
     assert batches(trainer.notes) == batches(first["following"] + second["following"])
 
 

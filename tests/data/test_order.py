@@ -11,14 +11,14 @@ import torch
 from tests.support import Augmented, assert_exact, build
 from trainloop import SeededLoader
 from trainloop.data.order import index_batches, permutation
-from trainloop.rng import Stream, derive
+from trainloop.rng import SeedStream, derive
 
 
 def test_the_order_and_the_seeds_are_part_of_the_format():
     assert derive(42, "data", "order", 1) == 858919051717060422
     assert permutation(8, 7, 0, 8).tolist() == [2, 0, 6, 1, 5, 7, 4, 3]
     assert permutation(10**9, 7, 10**9 - 3, 10**9).tolist() == [224369033, 879369138, 650651186]
-    assert Stream(42, "model", 0).seed(5) == 8580380432289909894
+    assert SeedStream(42, "model", 0).seed(5) == 8580380432289909894
 
 
 @pytest.mark.parametrize("size", [1, 2, 4096, 4097, 20_001, 2**16])
@@ -52,7 +52,7 @@ def test_two_seeds_share_no_epoch():
 
 
 def test_no_seed_repeats_in_the_bits_that_the_cpu_generator_reads():
-    stream = Stream(0, "data")
+    stream = SeedStream(0, "data")
     seeds = {stream.seed(counter, slot) % 2**32 for counter in range(100_000) for slot in range(3)}
     assert len(seeds) == 300_000
 

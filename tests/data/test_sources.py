@@ -170,7 +170,7 @@ def test_no_skipped_sample_is_loaded(loader):
 def test_an_exact_state_dict_replaces_the_replay(name, monkeypatch):
     make(SOURCES[name], stop_at_step=1).fit()
     monkeypatch.setattr(
-        "trainloop.run.restoring.Progress.move_to", lambda self, done: moves.append(self._unit)
+        "trainloop.run.resume.Progress.move_to", lambda self, done: moves.append(self._unit)
     )
     for stop in range(2, 12):
         moves = []

@@ -1,1 +1,1 @@
-"""Finds training state, writes it durably and checks it at a resume."""
+"""Checkpoints on disk: their format, writing them durably, and the folder that holds them."""

@@ -7,9 +7,8 @@ Decoding calls only the constructors named here, so a checkpoint can never run c
 import math
 import random
 import struct
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -18,29 +17,20 @@ from torch import Tensor
 
 from trainloop import rng
 from trainloop.checkpoint.tensor_file import DTYPE_NAMES
-from trainloop.errors import UsageError
+from trainloop.tracking.captured import (
+    PLACEHOLDER_NAMES,
+    PLAIN_MAPPINGS,
+    Placeholder,
+    Reference,
+    Unsaveable,
+)
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
-PLAIN_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-
-
-@dataclass
-class Known:
-    """An object that the user's own code builds, by name, with the content to put into it."""
-
-    name: str
-    content: Any = None
-
-
-class Unsaveable(UsageError):
-    def __init__(self, path: str, problem: str, remedy: str = "") -> None:
-        remedy = remedy or "Give it state_dict and load_state_dict methods"
-        attribute = path.split(".")[1] if path.startswith("trainer.") else None
-        escape = f", or add {attribute!r} to `transient` if training does not depend on it"
-        super().__init__(f"{path} cannot be saved: {problem}. {remedy}{escape * bool(attribute)}.")
 
 
 class Encoder:
@@ -51,11 +41,11 @@ class Encoder:
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or kind is float and math.isfinite(value):
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
         if isinstance(value, Tensor):
             return self._tensor(value, path)
-        if kind is Known:
+        if kind is Reference or kind is Placeholder:
             return {"known": [value.name, self.encode(value.content, path)]}
         if kind is list:
             return self._items(value, path)
@@ -130,25 +120,29 @@ class Encoder:
         return {"numpy_generator": [isinstance(generator, np.random.RandomState), state]}
 
 
-def decode(node: Any, load: Callable[[str], Tensor]) -> Any:
-    """The value that `node` stands for, with each tensor as `load` gives it."""
+def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The value that `node` stands for. It refers to `tensors`, and does not copy them."""
     if type(node) is list:
-        return [decode(item, load) for item in node]
+        return [decode(item, tensors) for item in node]
     if type(node) is not dict:
         return node
     ((tag, payload),) = node.items()
     if tag == "tensor":
-        return load(payload)
-    content = decode(payload, load)
+        return tensors[payload]
+    content = decode(payload, tensors)
     if tag == "permuted":
         name, order = content
         inverse = [order.index(dimension) for dimension in range(len(order))]
-        return load(name).permute(order).contiguous().permute(inverse)
+        return tensors[name].permute(order).contiguous().permute(inverse)
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](content)
     if tag in PLAIN_MAPPINGS:
         return PLAIN_MAPPINGS[tag](dict(content))
     return _DECODERS[tag](content)
+
+
+def _known(name: str, content: Any) -> Reference | Placeholder:
+    return Placeholder(name, content) if name in PLACEHOLDER_NAMES else Reference(name, content)
 
 
 def _with_state(generator: Any, state: Any) -> Any:
@@ -161,10 +155,9 @@ def _torch_generator(device: str, state: Tensor) -> torch.Generator:
 
 
 def _numpy_generator(is_legacy: bool, state: dict[str, Any]) -> Any:
-    bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])(0)
-    return _with_state(
-        np.random.RandomState(bits) if is_legacy else np.random.Generator(bits), state
-    )
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    generator = np.random.RandomState(bits) if is_legacy else np.random.Generator(bits)
+    return _with_state(generator, state)
 
 
 def _raw_array(description: Any, shape: list[int], data: str) -> np.ndarray:
@@ -181,7 +174,7 @@ def _sparse(indices: Tensor, values: Tensor, shape: list[int], is_coalesced: boo
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "known": lambda content: Known(*content),
+    "known": lambda content: _known(*content),
     "defaultdict": lambda content: defaultdict(_FACTORIES[content[0]], content[1]),
     "deque": lambda content: deque(*content),
     "float": lambda content: struct.unpack(">d", bytes.fromhex(content))[0],

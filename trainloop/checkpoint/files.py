@@ -49,10 +49,9 @@ def make_folder(path: Path) -> None:
         sync(path.parent)
 
 
-def write(path: Path, chunks: Iterable[Any], *, append: bool = False) -> None:
-    """A large chunk that starts on a page goes past the page cache, which spares a copy."""
-    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_TRUNC)
-    descriptor = os.open(path, flags, 0o666)
+def write(path: Path, chunks: Iterable[Any]) -> None:
+    """Write and fsync. A snapshot's whole chunks go past the page cache, which spares a copy."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         for chunk in chunks:
             view = memoryview(chunk).cast("B")
@@ -66,6 +65,7 @@ def write(path: Path, chunks: Iterable[Any], *, append: bool = False) -> None:
 
 
 def _write_direct(descriptor: int, view: memoryview) -> int:
+    """Returns how many bytes it has written. O_DIRECT needs memory that starts on a page."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
@@ -94,7 +94,7 @@ def replace(path: Path, chunks: Iterable[Any]) -> None:
 
 def move(source: Path, target: Path) -> None:
     os.replace(source, target)
-    # The new name first, or a power cut could leave neither.
+    # The target's folder first, or a power cut could leave the file under neither name.
     for folder in dict.fromkeys([target.parent, source.parent]):
         sync(folder)
 
@@ -112,12 +112,14 @@ def point(link: Path, name: str | None) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder leaves its name first, so that no half of a checkpoint is ever seen under it."""
+    """A folder is renamed first, so that half a checkpoint is never seen under its name."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
     if not path.name.startswith(SCRATCH_PREFIX):
-        move(path, path := scratch_for(path))
+        hidden = scratch_for(path)
+        move(path, hidden)
+        path = hidden
     shutil.rmtree(path)
 
 
@@ -146,28 +148,31 @@ def locked(folder: Path) -> Iterator[None]:
         make_folder(folder)
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     _held_locks.add(descriptor)
-    is_held = False
     try:
-        try:
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_held = True
-            if not is_held:
-                time.sleep(0.2)  # `inspect` holds it for an instant
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ResumeError(
-                f"another run is using {folder}. Stop it, or choose another train.checkpoint_dir."
-            ) from None
-        except OSError as error:
-            raise SaveError(
-                f"cannot lock {folder}: {error}. Choose a train.checkpoint_dir on a file system "
-                "with flock."
-            ) from error
+        if not _try_lock(descriptor, folder):
+            time.sleep(0.2)  # `inspect` holds it for an instant
+            if not _try_lock(descriptor, folder):
+                raise ResumeError(
+                    f"another run is using {folder}. Stop it, or choose another "
+                    "train.checkpoint_dir."
+                )
         yield
     finally:
         _held_locks.discard(descriptor)
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise SaveError(
+            f"cannot lock {folder}: {error}. Choose a train.checkpoint_dir on a file system with "
+            "flock."
+        ) from error
+    return True
 
 
 def is_locked(folder: Path) -> bool:

@@ -16,13 +16,14 @@ MANIFEST = "manifest.json"
 STATE_FILE = "state.json"
 MODEL_FILE = "model.safetensors"
 # An empty file in each safety save, so that retention need not read manifests to find them.
-SAFETY_MARK = "safety"
+SAFETY_FILE = "safety"
 CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
 
 Manifest = dict[str, Any]
 _MAX_BYTES = 256 * 2**20
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 _NUMBER = int | float
+# The type of each entry. A dict stands for a section with at least these keys.
 _SHAPE = {
     "names": list,
     "digest": str,
@@ -50,7 +51,7 @@ def _checksum(manifest: Manifest) -> str:
 def serialize(manifest: Manifest) -> bytes:
     manifest = {"format": FORMAT_VERSION, **manifest}
     manifest["checksum"] = _checksum(manifest)
-    # One section a line: `indent` would leave the fast encoder.
+    # One section a line. With `indent`, json would use its slow encoder, which is not in C.
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
@@ -62,6 +63,7 @@ def digest_of(listing: dict[str, dict[str, Any]]) -> str:
 
 
 def read(checkpoint: Path) -> Manifest:
+    """The manifest, checked against its own checksum. No other file is read."""
     path = checkpoint / MANIFEST
     if not path.is_file():
         raise DamagedCheckpoint(f"{path} is missing")

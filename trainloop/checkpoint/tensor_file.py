@@ -7,6 +7,7 @@ already the file's image.
 import json
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -34,11 +35,11 @@ def _lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[str]]:
     end = 0
     for name in names:
         tensor = tensors[name]
-        offsets = [end, end := end + tensor.nbytes]
+        start, end = end, end + tensor.nbytes
         dtype = DTYPE_NAMES[tensor.dtype]
-        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % 64)
+    text += b" " * (-(len(text) + 8) % 64)  # so that the data starts at a multiple of 64
     return len(text).to_bytes(8, "little") + text, names
 
 
@@ -46,7 +47,7 @@ def _in_chunks(data: memoryview) -> Iterator[memoryview]:
     return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
-def stream(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
+def chunks(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
     """The file's bytes, straight from the tensors."""
     header, names = _lay_out(tensors)
     yield header
@@ -55,14 +56,19 @@ def stream(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
 
 
 class Snapshot:
-    """The file's image in host memory. It is reused for as long as the layout stays the same."""
+    """A copy of the tensors in host memory, laid out as their file, which training cannot change.
+
+    Getting the memory takes longer than filling it, so a snapshot is reused while it `fits`.
+    """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._layout = self._layout_of(tensors)
         header, names = _lay_out(tensors)
         sizes = [tensors[name].nbytes for name in names]
         self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
-        image = bulk.prefer_huge_pages(torch.frombuffer(self._image, dtype=torch.uint8))
+        with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build
+            self._image.madvise(mmap.MADV_HUGEPAGE)
+        image = torch.frombuffer(self._image, dtype=torch.uint8)
         self._image[: len(header)] = header
         self.tensors = {
             name: piece.view(tensors[name].dtype).view(tensors[name].shape)
@@ -79,10 +85,5 @@ class Snapshot:
     def fill(self, tensors: dict[str, Tensor]) -> None:
         bulk.copy((self.tensors[name], tensor) for name, tensor in tensors.items())
 
-    def fill_beside_training(self, tensors: dict[str, Tensor]) -> None:
-        """With no more threads, which would take training's cores."""
-        for name, tensor in tensors.items():
-            self.tensors[name].copy_(tensor)
-
-    def stream(self) -> Iterator[memoryview]:
+    def chunks(self) -> Iterator[memoryview]:
         return _in_chunks(memoryview(self._image))

@@ -31,11 +31,13 @@ def build_trainer(recipe: Recipe) -> "Trainer":
     values.pop("train", None)
     makers = {name: _prepare_section(recipe, name, node) for name, node in values.items()}
 
-    from trainloop import distributed, runtime, seed_everything
+    from trainloop.parallel import processes
+    from trainloop.rng import seed_everything
+    from trainloop.run import runtime
 
     config = recipe.config
     runtime.pick_device(config.device)
-    distributed.join()  # before a DistributedSampler is built
+    processes.join()  # before a DistributedSampler is built
     parts = {}
     for name in sorted(makers, key=SECTIONS.index):
         # For each section, so that the initial weights do not depend on the others.
@@ -84,7 +86,9 @@ def _locate(recipe: Recipe, key: str, name: str) -> Any:
         raise recipe.error(key, f"{key}: there is no module {first}. {hint}")
     for depth, part in enumerate(rest, 1):
         owner = ".".join([first, *rest[: depth - 1]])
-        child = getattr(found, part, None) or inspect.ismodule(found) and _import(f"{owner}.{part}")
+        child = getattr(found, part, None)
+        if not child and inspect.ismodule(found):
+            child = _import(f"{owner}.{part}")
         if not child:
             names = getattr(found, "__all__", None) or [n for n in dir(found) if n[0] != "_"]
             raise recipe.error(key, f"{key}: {owner} has no {part}. {suggest(part, names)}")
@@ -104,7 +108,7 @@ def _import(name: str) -> Any:
 
 
 def _parameters(target: Any) -> list[inspect.Parameter] | None:
-    """None where the target does not say. A subclass's `**kwargs` stands for its base's."""
+    """None if it has no signature. A Trainer with `*args, **kwargs` also takes its base's."""
     from trainloop.trainer import Trainer
 
     try:
@@ -156,7 +160,7 @@ def _check(
 
 
 def _annotation(parameter: inspect.Parameter, value: Any) -> Any:
-    """The type to hold `value` to. Where it is not simple, the default may still tell."""
+    """The type that `value` must have. Text is also refused for a bool or float default."""
     annotation, default = parameter.annotation, parameter.default
     if isinstance(annotation, str):  # from __future__ import annotations
         names = [name.strip() for name in annotation.split("|")]

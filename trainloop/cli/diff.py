@@ -1,3 +1,5 @@
+"""`trainloop diff`: names what differs between two checkpoints."""
+
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -31,24 +33,25 @@ def run(options: Namespace) -> int:
         if name in old and name in new:
             print(f"{name:<{width}}  {_describe(old[name], new[name])}")
         else:
-            print(f"{name:<{width}}  only in {options.paths[name in new]}")
+            print(f"{name:<{width}}  only in {options.paths[1 if name in new else 0]}")
     more = " --all lists them." if len(shown) < len(names) else ""
     print(f"{len(names)} of {len(old | new)} entries differ.{more}")
     return 1 if names else 0
 
 
 def _leaves(checkpoint: Checkpoint) -> dict[str, Any]:
-    from trainloop.checkpoint import contents
+    from trainloop.checkpoint import format
+    from trainloop.tracking.captured import flatten
 
     position = {name: checkpoint.manifest["state"][name] for name in ("step", "epoch", "batch")}
-    return position | contents.flatten(contents.read(checkpoint))
+    return position | flatten(format.read(checkpoint))
 
 
 def _describe(old: Any, new: Any) -> str:
     import torch
 
-    from trainloop.checkpoint.settings import show
     from trainloop.rng import is_generator
+    from trainloop.tracking.settings import show
 
     if is_generator(old):
         return "another generator state"

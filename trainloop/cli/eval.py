@@ -1,7 +1,9 @@
+"""`trainloop eval`: scores a checkpoint."""
+
 import json
 from argparse import ArgumentParser, Namespace
 
-from trainloop.checkpoint.folder import require_checkpoint
+from trainloop.checkpoint.folder import find_checkpoint
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
 
@@ -12,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     loaded = recipe.load(options.recipe, options.changes)
-    checkpoint = require_checkpoint(options.checkpoint)
+    checkpoint = find_checkpoint(options.checkpoint)
     if loaded.values.get("eval_loader") is None:
         raise loaded.error("eval_loader", "there is no eval_loader section to evaluate on")
     metrics = build_trainer(loaded).evaluate(checkpoint=checkpoint)

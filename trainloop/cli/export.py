@@ -1,8 +1,10 @@
+"""`trainloop export`: writes one module's weights as a safetensors file."""
+
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from trainloop.checkpoint import files
-from trainloop.checkpoint.folder import require_checkpoint
+from trainloop.checkpoint.folder import find_checkpoint
 from trainloop.checkpoint.manifest import MODEL_FILE
 from trainloop.config import url_scheme
 from trainloop.errors import UsageError
@@ -26,7 +28,7 @@ def run(options: Namespace) -> int:
         raise UsageError(
             f"trainloop cannot write to a URL ({scheme}://). Export to a folder, and copy that."
         )
-    checkpoint, out = require_checkpoint(options.checkpoint), Path(options.out).expanduser()
+    checkpoint, out = find_checkpoint(options.checkpoint), Path(options.out).expanduser()
     if out.suffix != ".safetensors":
         out /= MODEL_FILE
     if out.exists():
@@ -41,7 +43,7 @@ def run(options: Namespace) -> int:
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     try:
         files.make_folder(out.parent)
-        files.replace(out, tensor_file.stream(tensors))
+        files.replace(out, tensor_file.chunks(tensors))
     except OSError as error:
         raise UsageError(f"cannot write {out}: {error.strerror}") from None
     print(f"Wrote {len(tensors)} tensors of {checkpoint} to {out}.")

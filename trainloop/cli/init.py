@@ -1,3 +1,5 @@
+"""`trainloop init`: copies the shipped recipes and overlays."""
+
 import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

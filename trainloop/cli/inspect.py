@@ -1,3 +1,5 @@
+"""`trainloop inspect`: shows a checkpoint or a run's folder. Needs no torch."""
+
 import json
 import os
 from argparse import ArgumentParser, Namespace
@@ -6,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint import files, manifest
-from trainloop.checkpoint.folder import RunFolder, require_checkpoint
+from trainloop.checkpoint.folder import RunFolder, find_checkpoint
 from trainloop.errors import DamagedCheckpoint, ResumeError
 
-# Of each kind. A folder may hold thousands, and the answer should come at once.
+# Epoch and step checkpoints each. A folder may hold thousands, and the answer should come at once.
 _CHECKPOINTS_READ = 20
 _EVENTS_SHOWN = 20
 
@@ -22,12 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     path = Path(options.path).expanduser()
     is_run = (path / ".lock").exists() or (path / "latest").is_symlink()
-    is_run = is_run or path.is_dir() and bool(RunFolder(path).names())
+    is_run = is_run or (path.is_dir() and bool(RunFolder(path).names()))
     if is_run:
         report = _run_report(RunFolder(path))
         print(_as_json(report) if options.json else "\n".join(_run_lines(report)))
         return 0
-    path = require_checkpoint(path)
+    path = find_checkpoint(path)
     if not any((path / name).exists() for name in (manifest.MANIFEST, manifest.STATE_FILE)):
         raise ResumeError(f"{path} is neither a checkpoint nor a run's folder")
     report = {"path": str(path), "integrity": "intact"}
@@ -48,9 +50,8 @@ def _as_json(report: dict[str, Any]) -> str:
 
 def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
     state = report["state"]
-    yield f"step {state['step']}, epoch {state['epoch']}, batch {state['batch']}" + (
-        ", finished" if state["finished"] else ""
-    )
+    position = f"step {state['step']}, epoch {state['epoch']}, batch {state['batch']}"
+    yield f"{position}, finished" if state["finished"] else position
     yield f"digest {report['digest']}, format {report['format']}"
     # The layers' own settings run to thousands.
     shown = {k: v for k, v in report["settings"].items() if not k.startswith("model.")}
@@ -75,10 +76,10 @@ def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _run_report(folder: RunFolder) -> dict[str, Any]:
-    names, status = folder.names(), folder.status
+    names, status = folder.names(), folder.history.status
     if status == "running" and not files.is_locked(folder.path):
         status = "killed"
-    kinds = [[name for name in names if name.startswith(kind)] for kind in ("epoch", "step")]
+    kinds = folder.names_by_kind()
     newest = folder.in_order(name for kind in kinds for name in kind[-_CHECKPOINTS_READ:])
     return {
         "path": str(folder.path),
@@ -86,7 +87,7 @@ def _run_report(folder: RunFolder) -> dict[str, Any]:
         **{name: os.readlink(folder.path / name) for name in folder.pointers()},
         "names": names,
         "checkpoints": [_summary(folder.path / name) for name in newest],
-        "history": folder.history(),
+        "history": folder.history.events(),
     }
 
 
@@ -116,7 +117,8 @@ def _run_lines(report: dict[str, Any]) -> Iterator[str]:
         if what == "running":
             what = f"continued from {event['from']}" if event["from"] else "started"
         notes = [f"{key} {old} -> {new}" for key, (old, new) in event.get("changes", {}).items()]
-        notes += [event["error"][:200]] if "error" in event else []
+        if "error" in event:
+            notes.append(event["error"][:200])
         yield f"  {event['time']}  {what} at step {event['step']}  {'; '.join(notes)}".rstrip()
 
 

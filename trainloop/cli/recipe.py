@@ -18,30 +18,32 @@ _REFERENCE = re.compile(r"\$\{(?:oc\.select:)?\s*(\w[\w.-]*)\s*[},\[]")
 
 @dataclass
 class Recipe:
+    """A recipe's values. An error about one of them names the file that set it."""
+
     path: Path
     values: dict[str, Any]
     # Where each dotted key was last set: a file, or the command line.
-    sources: dict[str, str]
+    set_in: dict[str, str]
 
     def error(self, key: str, problem: str) -> UsageError:
-        while key not in self.sources and "." in key:
+        while key not in self.set_in and "." in key:
             key = key.rpartition(".")[0]
-        return UsageError(f"{self.sources.get(key, self.path)}: {problem}")
+        return UsageError(f"{self.set_in.get(key, self.path)}: {problem}")
 
     @property
     def config(self) -> TrainConfig:
-        values, names = (
-            self.values.get("train") or {},
-            [field.name for field in fields(TrainConfig)],
-        )
+        values = self.values.get("train") or {}
+        names = [field.name for field in fields(TrainConfig)]
         if not isinstance(values, dict):
             raise self.error("train", "train must be a section of `key: value` lines")
-        for key in (str(key) for key in values if key not in names):
+        if unknown := [str(key) for key in values if key not in names]:
+            key = unknown[0]
             raise self.error(f"train.{key}", f"train.{key} is not a setting. {suggest(key, names)}")
         try:
             return TrainConfig(**values)
         except UsageError as error:
-            raise self.error(str(error).split()[0], str(error)) from None
+            key = str(error).split()[0]  # a message about one setting starts with its name
+            raise self.error(key, str(error)) from None
 
 
 def add_arguments(parser: ArgumentParser, *between: str) -> None:
@@ -60,7 +62,7 @@ def add_arguments(parser: ArgumentParser, *between: str) -> None:
 def load(path: str, changes: list[str]) -> Recipe:
     recipe = Recipe(Path(path).expanduser(), {}, {})
     _merge(recipe, recipe.values, _read(path), str(recipe.path))
-    own_keys, once_used = set(recipe.sources), _references(recipe)
+    own_keys, once_used = set(recipe.set_in), _references(recipe)
     for change in changes:
         key, is_override, text = change.partition("=")
         if is_override and re.fullmatch(r"[\w.-]+", key):
@@ -87,7 +89,7 @@ def _read(name: str) -> dict[Any, Any]:
     if not path.is_file():
         if not path.suffix and not path.with_suffix(".yaml").exists():
             raise UsageError(f"{name} is neither a recipe nor a command. See trainloop --help.")
-        if any(path.name == file.name for file in init.shipped_files()):
+        if any(path.name == shipped.name for shipped in init.shipped_files()):
             raise UsageError(
                 f"{name} does not exist. `trainloop init` copies the shipped one here."
             )
@@ -97,23 +99,24 @@ def _read(name: str) -> dict[Any, Any]:
     return yaml_text.read(path)
 
 
-def _merge(recipe: Recipe, into: dict, new: dict, source: str, prefix: str = "") -> None:
+def _merge(recipe: Recipe, into: dict, new: dict, file: str, prefix: str = "") -> None:
     for key, value in new.items():
-        recipe.sources[f"{prefix}{key}"] = source
+        recipe.set_in[f"{prefix}{key}"] = file
         old = into.get(key)
         if isinstance(value, yaml_text.Empty):
-            if prefix != "train.":  # there null has meanings, such as saving nothing
+            # In `train`, the key stays unset: a null there could mean "save nothing".
+            if prefix != "train.":
                 into[key] = old
             continue
         if isinstance(old, dict) and isinstance(value, str) and "${" not in value:
-            raise UsageError(f"{source}: {prefix}{key} must be a section of `key: value` lines")
+            raise UsageError(f"{file}: {prefix}{key} must be a section of `key: value` lines")
         if not isinstance(value, dict):
             into[key] = value
             continue
         # The old arguments would not fit another target.
         if not isinstance(old, dict) or value.get(TARGET, old.get(TARGET)) != old.get(TARGET):
             into[key] = {}
-        _merge(recipe, into[key], value, source, f"{prefix}{key}.")
+        _merge(recipe, into[key], value, file, f"{prefix}{key}.")
 
 
 def _override(recipe: Recipe, key: str, text: str) -> None:
@@ -127,14 +130,14 @@ def _override(recipe: Recipe, key: str, text: str) -> None:
         for depth, name in enumerate(parents):
             if isinstance(node, dict) and node.get(name) is None:
                 node[name] = {}
-                recipe.sources[".".join(parents[: depth + 1])] = "the command line"
+                recipe.set_in[".".join(parents[: depth + 1])] = "the command line"
             node = node[int(name) if isinstance(node, list) else name]
         if last == TARGET and node.get(TARGET) != value:
             node.clear()  # as in an overlay
         node[int(last) if isinstance(node, list) else last] = value
     except (AttributeError, TypeError, ValueError, IndexError):
         raise UsageError(f"the command line: {'.'.join(parents)} has no entry {last}") from None
-    recipe.sources[key] = "the command line"
+    recipe.set_in[key] = "the command line"
 
 
 def _references(recipe: Recipe) -> set[str]:
@@ -157,7 +160,7 @@ def _check_references(recipe: Recipe, own_keys: set[str], once_used: set[str]) -
             elif inner := sorted(key for key in own_keys if key.endswith(f".{section}")):
                 hint = f"Did you mean {inner[0]}?"
             raise recipe.error(section, f"nothing uses the section {section}. {hint}")
-        for key in recipe.sources.keys() - own_keys:
+        for key in recipe.set_in.keys() - own_keys:
             if key.startswith(f"{section}.") and not is_used(key):
                 hint = suggest(key, sorted(k for k in own_keys if k.startswith(f"{section}.")))
                 raise recipe.error(key, f"nothing uses {key}. {hint}")
@@ -173,7 +176,7 @@ def _resolve(recipe: Recipe) -> None:
     except OmegaConfBaseException as error:
         key, problem = str(error.full_key), str(error).splitlines()[0]
         if missing := re.search(r"Interpolation key '(.+)' not found", problem):
-            problem += f". {suggest(missing[1], recipe.sources)}"
+            problem += f". {suggest(missing[1], recipe.set_in)}"
         raise recipe.error(key, f"{key}: {problem}") from None
     del values["recipe_dir"]
     recipe.values = values

@@ -1,3 +1,5 @@
+"""`trainloop verify`: proves that a recipe resumes exactly."""
+
 from argparse import ArgumentParser, Namespace
 from functools import partial
 

@@ -21,6 +21,8 @@ class Empty(dict):
 
 
 class _Loader(yaml.SafeLoader):
+    """Only decimal numbers are numbers, dates stay text, and a key may not appear twice."""
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:

@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate, get_worker_info
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from trainloop.errors import UsageError
 
 IGNORED_LABEL = -100
-# dict first, which spares most batches the slow check against an abstract class.
-_MAPPINGS = (dict, Mapping)
 _HOST = torch.device("cpu")
-# Their mean divides by the sum of the labels' weights.
+# With class weights, these losses divide by the sum of the labels' weights and not by their count.
 _CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
 
@@ -41,24 +37,6 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-def is_stock_collate(function: Any) -> bool:
-    """Whether this is `default_collate`, and nobody has extended it through its map of types."""
-    homes = {getattr(one, "__module__", None) for one in default_collate_fn_map.values()}
-    return function is default_collate and homes == {default_collate.__module__}
-
-
-def collate(samples: Any) -> Any:
-    """The stock `default_collate` with fewer checks, which tell on a small batch."""
-    first = samples[0]
-    if type(first) is dict:
-        return {key: collate([sample[key] for sample in samples]) for key in first}
-    if type(first) is tuple and len(set(map(len, samples))) == 1:
-        return list(map(collate, zip(*samples, strict=True)))
-    is_dense = type(first) is Tensor and first.layout is torch.strided and not first.is_nested
-    # In a worker, torch stacks straight into shared memory.
-    return torch.stack(samples) if is_dense and not get_worker_info() else default_collate(samples)
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
     if device == _HOST:
         return batch
@@ -71,7 +49,7 @@ def count_samples(batch: Any) -> int:
     """The first dimension of the batch's first array, or else its length."""
     if (array := _first_array(batch)) is not None:
         return array.shape[0]
-    if isinstance(batch, _MAPPINGS):
+    if isinstance(batch, Mapping):
         batch = next(iter(batch.values()), ())
     return len(batch) if isinstance(batch, list | tuple) else 1
 
@@ -80,9 +58,9 @@ def _first_array(value: Any) -> Any:
     if getattr(value, "ndim", 0):
         return value
     items: Any = ()
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list | tuple):
         items = value
-    elif isinstance(value, _MAPPINGS):
+    elif isinstance(value, Mapping):
         items = value.values()
     elif dataclasses.is_dataclass(value):
         items = [getattr(value, field.name) for field in dataclasses.fields(value)]
@@ -93,23 +71,24 @@ def _first_array(value: Any) -> Any:
 
 
 def is_pair(batch: Any) -> bool:
-    return isinstance(batch, (list, tuple)) and len(batch) == 2
+    return isinstance(batch, list | tuple) and len(batch) == 2
 
 
 def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
     """The denominator of the batch's mean loss: its labelled tokens, or its samples."""
-    is_mapping = isinstance(batch, _MAPPINGS)
-    labels = batch.get("labels") if is_mapping else batch[1] if is_pair(batch) else None
+    is_mapping, labels = isinstance(batch, Mapping), None
+    if is_mapping:
+        labels = batch.get("labels")
+    elif is_pair(batch):
+        labels = batch[1]
     if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.ndim == 0:
         return count_samples(batch)
     if is_mapping and labels.ndim > 1 and _is_causal(model):
         labels = labels[..., 1:]  # the first is never predicted
+    # A partial has its options as keywords, and a module as attributes and buffers.
     options = getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
     ignored = options.get("ignore_index", IGNORED_LABEL)
     class_weights = options.get("_buffers", options).get("weight")
-    if class_weights is None and labels.ndim == 1:  # quicker than NumPy for so few
-        listed = labels.tolist()
-        return len(listed) - listed.count(ignored)
     values = labels.numpy(force=True)
     counted = values != ignored
     if class_weights is not None and _name_of(loss_fn) in _CLASS_WEIGHTED:
@@ -131,11 +110,12 @@ def _is_causal(model: Any) -> bool:
 def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:
     if is_pair(batch) and loss_fn is not None:
         return loss_fn(model(batch[0]), batch[1])
-    if isinstance(batch, _MAPPINGS):
+    if isinstance(batch, Mapping):
         output = model(**batch)
-        loss = (
-            output.get("loss") if isinstance(output, _MAPPINGS) else getattr(output, "loss", output)
-        )
+        if isinstance(output, Mapping):
+            loss = output.get("loss")
+        else:
+            loss = getattr(output, "loss", output)
         if isinstance(loss, Tensor) and loss.numel() == 1:
             return loss
     raise UsageError(

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from trainloop import distributed, rng
+from trainloop import rng
 from trainloop.data import workers
-from trainloop.data.fetching import BatchMaker, Task
-from trainloop.data.held import Curriculum, HeldState
-from trainloop.data.loader import SeededLoader
+from trainloop.data.batch_maker import BatchMaker, Task
 from trainloop.data.order import index_batches, permutation
+from trainloop.data.pipeline_state import Curriculum, PipelineState
 from trainloop.data.search import set_epoch
 from trainloop.data.source import PROBE_SEED, Position, Source, Window
 from trainloop.hashing import content_hash
+from trainloop.parallel import processes
 
 _PROBED_SAMPLES = 4
 # A sampler is always drawn in whole chunks, so its draws do not depend on who asks for them.
@@ -36,7 +36,10 @@ class _Feed:
 
 
 class IndexedSource(Source):
-    """A `SeededLoader` or a plain `DataLoader` over a map-style dataset."""
+    """A `SeededLoader` or a plain `DataLoader` over a map-style dataset. An item is a list of keys.
+
+    A batch depends on its keys and its number alone, so any number of workers gives the same bits.
+    """
 
     def __init__(self, loader: Any, seed: int, name: str) -> None:
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -47,8 +50,8 @@ class IndexedSource(Source):
         if self._shuffle is None:
             self._sampler = batch_sampler if self._is_batched else loader.sampler
         self._sampler_roots = {"sampler": self._sampler}
-        held = HeldState(self._sampler_roots, skip=loader.dataset, thorough=True)
-        super().__init__(loader, seed, name, held)
+        pipeline = PipelineState(self._sampler_roots, skip=loader.dataset, thorough=True)
+        super().__init__(loader, seed, name, pipeline)
         self.drop_last = self.drop_last or getattr(batch_sampler, "drop_last", False) is True
         self._maker = BatchMaker(loader, self._is_batched, seed, name)
         self._feed = _Feed()
@@ -71,9 +74,10 @@ class IndexedSource(Source):
                 lengths=getattr(self.loader, "lengths", None),
             )
             return
-        own = rng.PrivateGlobals(rng.Stream(seed, self.name, "sampler"), position.epoch)
+        own = rng.PrivateGlobals(rng.SeedStream(seed, self.name, "sampler"), position.epoch)
         own.run(set_epoch, self._sampler_roots, position.epoch, self.dataset)
-        if self.loader.generator is not None:  # as iter(DataLoader) does, so the order is the same
+        # iter(DataLoader) draws once from its generator. So do we, to give the order that it would.
+        if self.loader.generator is not None:
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         # Copied at once, since some batch samplers refill the list that they have yielded.
         batches = own.run(map, list if self._is_batched else lambda key: [key], self._sampler)
@@ -81,21 +85,22 @@ class IndexedSource(Source):
             yield from chunk[skip:]
             skip = max(0, skip - len(chunk))
 
-    def _mark(self, item: Any) -> str | None:
+    def _hash_of(self, item: Any) -> str | None:
         return None if self._sampler is None else content_hash(item)
 
-    def _load(self, plans: Iterator[Window], position: Position) -> Generator[Window]:
-        plans, prefetched = tee(plans)
+    def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:
+        windows, prefetched = tee(windows)
         tasks = (
             Task(position, number, keys)
-            for plan in prefetched
-            for number, keys in zip(plan.numbers, plan.batches, strict=True)
+            for window in prefetched
+            for number, keys in zip(window.numbers, window.batches, strict=True)
         )
         with closing(self._fetch(tasks)) as batches:
-            for plan in plans:
-                yield Window([next(batches) for _ in plan.batches], *plan[1:])
+            for window in windows:
+                yield Window([next(batches) for _ in window.batches], *window[1:])
 
     def _fetch(self, tasks: Iterator[Task], **overrides: Any) -> Generator[Any]:
+        """The tasks' batches in order. `overrides` replace options of the user's loader."""
         if self.loader.num_workers == 0:
             yield from map(self._maker.__getitem__, tasks)
             return
@@ -120,13 +125,13 @@ class IndexedSource(Source):
             workers.stop(self._persistent._iterator)
             self._persistent = None
 
-    def _probe(self, first_start: bool) -> dict[str, Any]:
+    def _probe(self, is_first_start: bool) -> dict[str, Any]:
         settings: dict[str, Any] = {"loader.shuffle": self._shuffle}
         first = self._first_item() or []
         keys: list[Any] = []
         if self._sampler is not None:
             self.repeats = content_hash(first) == content_hash(self._first_item() or [])
-            self.shards_itself = distributed.differs(content_hash(first))
+            self.shards_itself = processes.differs(content_hash(first))
             settings["loader.sampler"] = type(getattr(self._sampler, "sampler", self._sampler))
             keys = first[:1] if self.repeats else []
         elif (lengths := getattr(self.loader, "lengths", None)) is not None:
@@ -135,8 +140,12 @@ class IndexedSource(Source):
             size = settings["data.length"] = len(self.dataset)
             if all(isinstance(key, int) for key in first):
                 keys += permutation(size, 0, 0, min(size, _PROBED_SAMPLES - len(keys))).tolist()
-        tasks = [Task(Position(), 0, keys, "samples")] * 2 * bool(keys)
-        tasks += [Task(Position(), 0, first, "batch")] * 2 * bool(first_start and first)
+        # Each is loaded twice, to see whether it repeats.
+        tasks = []
+        if keys:
+            tasks += 2 * [Task(Position(), 0, keys, "samples")]
+        if is_first_start and first:
+            tasks += 2 * [Task(Position(), 0, first, "batch")]
         # In a worker, if the loader has any: a dataset may open files that must not be forked.
         with self._undone():
             self._start_epoch(0, PROBE_SEED)
@@ -147,7 +156,7 @@ class IndexedSource(Source):
         # Each process may have been given its own part of the data.
         declared = getattr(self.dataset, "fingerprint", None)
         own_data = settings.get("data.length"), settings["data.fingerprint"], str(declared)
-        self.shards_itself |= distributed.differs(own_data)
+        self.shards_itself |= processes.differs(own_data)
         return settings
 
     def convert_position(self, batch: int, old_batch_size: int) -> int:
@@ -159,16 +168,19 @@ class IndexedSource(Source):
         candidates = self._sampler, getattr(self._sampler, "sampler", None)
         return next((one for one in candidates if hasattr(one, "load_state_dict")), None)
 
-    def _snapshot(self) -> dict[str, Any]:
+    def _pipeline_state(self) -> dict[str, Any]:
         sampler = self._stateful_sampler()
         own_state = None if sampler is None else copy.deepcopy(sampler.state_dict())
-        return super()._snapshot() | {"sampler": own_state, "curriculum": self._curriculum.values}
+        return super()._pipeline_state() | {
+            "sampler": own_state,
+            "curriculum": self._curriculum.values,
+        }
 
-    def _rewind(self, snapshot: dict[str, Any]) -> None:
-        if snapshot["sampler"] is not None:
-            self._stateful_sampler().load_state_dict(copy.deepcopy(snapshot["sampler"]))
-        super()._rewind(snapshot)
-        self._curriculum.restore(snapshot["curriculum"])
+    def _rewind(self, state: dict[str, Any]) -> None:
+        if state["sampler"] is not None:
+            self._stateful_sampler().load_state_dict(copy.deepcopy(state["sampler"]))
+        super()._rewind(state)
+        self._curriculum.restore(state["curriculum"])
 
     @contextmanager
     def watching_curriculum(self) -> Iterator[None]:
@@ -181,7 +193,7 @@ class IndexedSource(Source):
 
 def _plain_shuffle(loader: Any) -> bool | None:
     """Whether the order is a plain shuffle or plainly sequential. None if a sampler decides it."""
-    if isinstance(loader, SeededLoader):
+    if not isinstance(loader, data.DataLoader):  # a SeededLoader
         return loader.shuffle
     sampler = loader.sampler
     if loader.batch_size is None and loader.batch_sampler is not None:

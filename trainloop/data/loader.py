@@ -1,37 +1,53 @@
-"""The loader whose order is a function of the seed and the epoch."""
+"""The loaders that a Trainer takes, `SeededLoader` among them, and the source for each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from trainloop.data.indexed import IndexedSource
+from trainloop.data.search import slots
+from trainloop.data.source import Source
+from trainloop.data.streams import BatchStream, DatasetStream
 from trainloop.errors import UsageError
 
 
 @dataclass(eq=False)
 class SeededLoader:
-    """Takes `DataLoader`'s arguments. A Trainer gives it the run's seed.
+    """A loader whose order is a function of the run's seed and the epoch.
 
-    `drop_last` also drops an epoch's short last update. With `lengths`, one per sample, batches
-    hold samples of similar length. An `IterableDataset` keeps its own order.
+    It takes `DataLoader`'s arguments. Its shuffle needs no memory that grows with the dataset.
     """
 
     dataset: Any = field(repr=False)
+    """A map-style dataset, or an `IterableDataset`, which keeps its own order."""
     batch_size: int | None
+    """None takes each sample for a whole batch."""
     _: KW_ONLY
     shuffle: bool = True
+    """Whether each epoch has another order."""
     lengths: Sequence[int] | None = field(default=None, repr=False)
+    """One number for each sample. Batches then hold samples of similar length."""
     collate_fn: Callable[[Any], Any] | None = None
+    """Makes a batch from a list of samples."""
     drop_last: bool = False
+    """Drop an epoch's short last batch, and also its short last update."""
     num_workers: int = 0
+    """Processes that load batches. A map-style dataset gives the same batches with any number."""
     persistent_workers: bool = False
+    """Keep the workers from one epoch to the next."""
     prefetch_factor: int | None = None
+    """How many batches each worker loads ahead."""
     pin_memory: bool = False
+    """Put the workers' batches in pinned memory."""
     timeout: float = 0
+    """Seconds to wait for a worker's batch. 0 waits for ever."""
     worker_init_fn: Callable[[int], None] | None = None
+    """Is called in each new worker, with its number."""
     multiprocessing_context: Any = None
+    """How workers are started, such as "fork" or "spawn"."""
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_size < 1:
@@ -49,11 +65,38 @@ class SeededLoader:
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.dataset), self.batch_size or 1)
-        return full + (rest > 0 and not self.drop_last)
+        return full + 1 if rest and not self.drop_last else full
 
     def __iter__(self) -> Iterator[Any]:
         """The first epoch under seed 0, for a look at the batches outside a Trainer."""
-        from trainloop.data.opening import open_source  # which imports this module
-
         with closing(open_source(self, seed=0, name="data")) as source:
             yield from source.preview()
+
+
+def open_source(loader: Any, seed: int, name: str) -> Source:
+    """The source that reads this kind of loader. `name` is "data" or "eval"."""
+    if _is_standard(loader):
+        kind = DatasetStream if isinstance(loader.dataset, IterableDataset) else IndexedSource
+        return kind(loader, seed, name)
+    if not isinstance(loader, Iterable) or isinstance(loader, str):
+        remedy = "wrap it in SeededLoader(dataset, batch_size)"
+        if not isinstance(loader, Dataset):
+            remedy = "pass a SeededLoader, a DataLoader or an iterable of batches"
+        raise UsageError(f"a {type(loader).__name__} is not a loader: {remedy}")
+    return BatchStream(loader, seed, name)
+
+
+def _is_standard(loader: Any) -> bool:
+    """Whether the loader has no iteration of its own, so that its options say everything."""
+    kind = type(loader)
+    if isinstance(loader, DataLoader):
+        own_methods = ("__iter__", "_get_iterator")
+        return all(getattr(kind, name) is getattr(DataLoader, name) for name in own_methods)
+    return isinstance(loader, SeededLoader) and kind.__iter__ is SeededLoader.__iter__
+
+
+def is_data_of(loader: Any, eval_loader: Any) -> Callable[[Any], bool]:
+    """A test for any loader, and for the datasets of these. Their state is a source's business."""
+    found = slots({"train": loader, "eval": eval_loader})
+    datasets = {id(slot.value) for slot in found if isinstance(slot.value, Dataset)}
+    return lambda value: id(value) in datasets or isinstance(value, SeededLoader | DataLoader)

@@ -17,6 +17,7 @@ from trainloop import rng
 from trainloop.hashing import SCALAR_TYPES, closure_of
 from trainloop.state import RunState
 
+# A longer collection is taken for samples.
 SHORT = 64
 _MAX_DEPTH = 12
 _NEVER_ENTERED = (type, types.ModuleType, logging.Logger, np.ndarray, Tensor, Optimizer, RunState)

@@ -6,12 +6,15 @@ from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from trainloop import distributed, rng
-from trainloop.data.held import HeldState
+from trainloop import rng
+from trainloop.data.pipeline_state import PipelineState
 from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
+from trainloop.parallel import processes
 from trainloop.state import RunState
+from trainloop.tracking import settings
 
+# Data is identified under this seed, so that a change of the run's seed is not one of the data.
 PROBE_SEED = "probe"
 
 
@@ -33,10 +36,10 @@ class Window(NamedTuple):
     # This process's share, and each batch's number in the whole run.
     batches: list[Any]
     numbers: list[int]
-    # Over all processes.
+    # The number of batches over all processes, and whether they end the epoch.
     size: int
     is_last: bool
-    # The items on either side of the window's end.
+    # The items on either side of the window's end, from which a checkpoint notes the place.
     last_item: Any = None
     next_item: Any = None
 
@@ -44,10 +47,16 @@ class Window(NamedTuple):
 class Source(ABC):
     """Cuts an epoch into windows, deals them to the processes, and keeps its place.
 
-    An item is what the epoch's order consists of: a batch's indices, or a stream's batch.
+    It guarantees that the windows after `load_state_dict` are those that followed `state_dict`.
+    For that it saves the pipeline's state as of the epoch's start, and how far the epoch has got.
+    The pipeline is whatever makes the batches: dataset, sampler, transforms and collate function.
+
+    A subclass gives the epoch as items, which stand for batches: their indices, or for a stream the
+    batches themselves. It implements `_items`, `_load` and `_probe`, and `open_source` chooses it.
     """
 
-    def __init__(self, loader: Any, seed: int, name: str, held: HeldState) -> None:
+    def __init__(self, loader: Any, seed: int, name: str, pipeline: PipelineState) -> None:
+        """`name` is "data" for training and "eval" for evaluation. It is part of each seed."""
         self.loader, self.seed, self.name = loader, seed, name
         self.dataset = getattr(loader, "dataset", loader)
         self.is_training = name == "data"
@@ -60,12 +69,16 @@ class Source(ABC):
         self.holds_iterator = False
         # Cuts epochs short, for `verify`.
         self.step_limit: int | None = None
-        self.on_skip: Callable[[int], None] = lambda done: None
-        self._held = held
-        self._windows: Generator[Window] | None = None
-        # None between epochs.
+        self._on_skip: Callable[[int], None] | None = None
+        self._pipeline = pipeline
+        self._settings: dict[str, Any] | None = None
+
+        # The epoch under way: the pipeline's state at its start, or None between epochs, and how
+        # many items are consumed. `_windows` is None until the epoch is opened at that place.
         self._epoch_start: dict[str, Any] | None = None
         self._taken = 0
+        self._windows: Generator[Window] | None = None
+        # `_place` comes from the newest window, or before there is one, from the checkpoint.
         self._newest: Window | None = None
         self._saved_place: dict[str, Any] = {}
 
@@ -74,31 +87,32 @@ class Source(ABC):
         """The epoch's items after the first `skip`."""
 
     @abstractmethod
-    def _load(self, plans: Iterator[Window], position: Position) -> Generator[Window]:
+    def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:
         """Turn windows of items into windows of batches."""
 
     @abstractmethod
-    def _probe(self, first_start: bool) -> dict[str, Any]:
+    def _probe(self, is_first_start: bool) -> dict[str, Any]:
         """Set `repeats` and `shards_itself`, and return the settings that identify the data."""
 
-    def _snapshot(self) -> dict[str, Any]:
-        return {"held": self._held.changes()}
+    def _pipeline_state(self) -> dict[str, Any]:
+        return {"held": self._pipeline.changes()}
 
-    def _rewind(self, snapshot: dict[str, Any]) -> None:
-        self._held.restore(snapshot["held"])
+    def _rewind(self, state: dict[str, Any]) -> None:
+        self._pipeline.restore(state["held"])
 
-    def _mark(self, item: Any) -> str | None:
+    def _hash_of(self, item: Any) -> str | None:
         """What a resume compares, to see that the source is where it was."""
         return content_hash(item)
 
     def _place(self) -> dict[str, Any]:
+        """What a resume needs besides the count, to find its place in the epoch and check it."""
         if self._newest is None:
             return self._saved_place
-        return {"next": self._mark(self._newest.next_item) if self.repeats else None}
+        return {"next": self._hash_of(self._newest.next_item) if self.repeats else None}
 
     @contextmanager
     def watching_curriculum(self) -> Iterator[None]:
-        """Notes what is set on the dataset in here. A stream's snapshot has that already."""
+        """Save what the code in here sets on the dataset. A stream saves its whole state anyway."""
         yield
 
     def convert_position(self, batch: int, old_batch_size: int) -> int:
@@ -111,7 +125,7 @@ class Source(ABC):
         if self.shards_itself:
             if None in self.shard_lengths:
                 return None
-            return distributed.size() * (min if self.drop_last else max)(self.shard_lengths)
+            return processes.size() * (min if self.drop_last else max)(self.shard_lengths)
         try:
             return len(self.loader)
         except (TypeError, NotImplementedError):
@@ -121,28 +135,36 @@ class Source(ABC):
         if (length := self.length) is None:
             return None
         full, rest = divmod(length, batches_per_step)
-        steps = full + (rest > 0 and not self.drop_last)
+        steps = full + 1 if rest and not self.drop_last else full
         return min(steps, self.step_limit or steps)
 
-    def identify(self, first_start: bool) -> dict[str, Any]:
-        """Look at the data, and return the settings that a resume compares."""
+    def identify(self, is_first_start: bool) -> dict[str, Any]:
+        """Look at the data, and return the settings that a resume compares.
+
+        It looks only once, since a second look would lose the place in the epoch.
+        """
+        if self._settings is not None:
+            return self._settings
+        collate = settings.describe("loader.collate_fn", getattr(self.loader, "collate_fn", None))
         self.shards_itself = False
-        self.shard_lengths = distributed.gather(self.length)
+        self.shard_lengths = processes.gather(self.length)
         with rng.keep_globals():
-            settings = self._probe(first_start)
-        settings["loader.batch_size"] = getattr(self.loader, "batch_size", None)
-        settings["loader.drop_last"] = self.drop_last
+            found = self._probe(is_first_start)
+        found["loader.batch_size"] = getattr(self.loader, "batch_size", None)
+        found["loader.drop_last"] = self.drop_last
         if isinstance(declared := getattr(self.dataset, "fingerprint", None), str):
-            settings["data.fingerprint"] = declared
+            found["data.fingerprint"] = declared
         if self.shards_itself:
-            settings["loader.processes"] = distributed.size()
-        elif distributed.size() > 1:  # one order for all, also where the OS seeded a generator
-            self._rewind(distributed.gather(self._snapshot())[0])
-        return settings
+            found["loader.processes"] = processes.size()
+        elif processes.size() > 1:  # all must follow one order, even if the OS seeded a generator
+            self._rewind(processes.gather(self._pipeline_state())[0])
+        self._settings = {key: settings.show(key, value) for key, value in found.items()} | collate
+        return self._settings
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        before = self._snapshot()
+        """Whatever is read in here leaves the pipeline as it was."""
+        before = self._pipeline_state()
         try:
             yield
         finally:
@@ -152,34 +174,46 @@ class Source(ABC):
     def _first_item(self) -> Any:
         """How an epoch would start under a fixed seed. None for a process with an empty shard."""
         with self._undone():
-            self._held.reseed_generators()
+            self._pipeline.reseed_generators()
             with closing(self._items(Position(), 0, PROBE_SEED)) as items:
                 return next(items, None)
 
     def take(self, position: Position, batches_per_step: int) -> Window:
         """The next update's batches."""
-        self.seek(position, batches_per_step)
+        self._open_epoch(position, batches_per_step)
         assert self._windows is not None
         window = self._newest = next(self._windows, None) or Window([], [], 0, True)
         self._taken += window.size
         if self.shards_itself:
-            size, ended, idle = distributed.total([window.size, window.is_last, not window.size])
-            is_last = ended >= (1 if self.drop_last else distributed.size())
-            window = window._replace(
-                size=0 if idle and self.drop_last else int(size), is_last=is_last
-            )
+            window = self._joined_with_other_shards(window)
         if window.size == 0:
             raise UsageError(self.why_empty(batches_per_step, position.epoch))
         if window.is_last:
             self.abandon_epoch()
         return window
 
-    def seek(self, position: Position, batches_per_step: int) -> None:
-        """Open the epoch where it was left, unless it is open."""
+    def _joined_with_other_shards(self, own: Window) -> Window:
+        """The epoch ends with the longest shard, or under `drop_last` with the shortest."""
+        size, ended, idle = processes.total([own.size, own.is_last, own.size == 0])
+        if self.drop_last:
+            return own._replace(size=0 if idle else int(size), is_last=ended > 0)
+        return own._replace(size=int(size), is_last=ended == processes.size())
+
+    def seek(
+        self, position: Position, batches_per_step: int, on_skip: Callable[[int], None]
+    ) -> None:
+        """Go to the saved place now. If that takes a replay, `on_skip` hears of each batch."""
+        self._on_skip = on_skip
+        try:
+            self._open_epoch(position, batches_per_step)
+        finally:
+            self._on_skip = None
+
+    def _open_epoch(self, position: Position, batches_per_step: int) -> None:
         if self._windows is not None:
             return
         if self._epoch_start is None:
-            self._epoch_start = self._snapshot()
+            self._epoch_start = self._pipeline_state()
             self._taken = 0 if self.shards_itself else position.batch
             items = self._items(position, self._taken, self.seed)
         else:
@@ -187,12 +221,13 @@ class Source(ABC):
         self._windows = self._run_epoch(items, position, batches_per_step)
 
     def _reopen(self, position: Position) -> Generator[Any]:
+        """The rest of an epoch that was begun, if its next item is the one that was due."""
         assert self._epoch_start is not None
         expected = self._place()["next"]
         self._rewind(self._epoch_start)
         items = self._items(position, self._taken, self.seed)
         first = next(items, None)
-        if expected is not None and self._mark(first) != expected:
+        if expected is not None and self._hash_of(first) != expected:
             items.close()
             raise ResumeError(
                 f"batch {position.batch} of epoch {position.epoch} is not the one that the saved "
@@ -208,24 +243,25 @@ class Source(ABC):
 
     def _run_epoch(self, items: Generator[Any], position: Position, size: int) -> Generator[Window]:
         if self.shards_itself:
-            size //= distributed.size()
+            size //= processes.size()
         with closing(items):
-            limit = self.step_limit and self.step_limit * size - self._taken
-            yield from self._load(self._plan(islice(items, limit), position, size), position)
+            limit = self.step_limit * size - self._taken if self.step_limit else None
+            yield from self._load(self._cut(islice(items, limit), position, size), position)
 
-    def _plan(self, items: Iterator[Any], position: Position, size: int) -> Iterator[Window]:
+    def _cut(self, items: Iterator[Any], position: Position, size: int) -> Iterator[Window]:
         """Windows of items. It looks ahead, so an epoch's last step is known to be the last."""
-        rank, processes, taken = distributed.rank(), distributed.size(), self._taken
+        rank, count, taken = processes.rank(), processes.size(), self._taken
         # With drop_last, only a full window counts as more to come.
         ahead = size if self.drop_last else 1
         buffer = list(islice(items, size + ahead))
         while len(buffer) >= ahead:
             window, buffer = buffer[:size], buffer[size:]
-            counts = range(taken, taken := taken + len(window))
-            if self.shards_itself:
-                own, offsets = window, [count * processes + rank for count in counts]
+            places = range(taken, taken + len(window))
+            taken += len(window)
+            if self.shards_itself:  # numbered as if the shards had been dealt from one order
+                own, offsets = window, [place * count + rank for place in places]
             else:
-                own, offsets = window[rank::processes], list(counts[rank::processes])
+                own, offsets = window[rank::count], list(places[rank::count])
             numbers = [position.first_number + offset for offset in offsets]
             following = buffer[0] if len(buffer) >= ahead else None
             yield Window(own, numbers, len(window), following is None, window[-1], following)
@@ -239,31 +275,33 @@ class Source(ABC):
             )
         problem = f"the {'training' if self.is_training else 'evaluation'} loader has no batch"
         if self.drop_last:
+            where = " on some process" if self.shards_itself else ""
             return (
-                f"{problem} left{' on some process' * self.shards_itself} once drop_last has "
-                "dropped what does not fill an update of "
+                f"{problem} left{where} once drop_last has dropped what does not fill an update of "
                 f"{batches_per_step} batches. Use more data, smaller batches or drop_last=False."
             )
         return f"{problem}: its data is empty."
 
     def one_pass(self) -> Generator[Window]:
         """The same whole pass every time, as for an evaluation."""
-        self.drop_last = False  # a short batch may be dropped, but not for the sake of a window
+        # The loader may still drop its short batch, but no whole batch goes for a short window.
+        self.drop_last = False
         with self._undone():
-            while not (window := self.take(Position(), distributed.size())).is_last:
+            while not (window := self.take(Position(), processes.size())).is_last:
                 yield window
             yield window
 
     def preview(self) -> Iterator[Any]:
         """The first epoch's batches, all on this process, sparing the caller's generators."""
-        own = rng.PrivateGlobals(rng.Stream(self.seed, "preview"), 0)
+        own = rng.PrivateGlobals(rng.SeedStream(self.seed, "preview"), 0)
         with closing(self._items(Position(), 0, self.seed)) as items:
-            plans = (Window([item], [number], 1, False) for number, item in enumerate(items))
-            with closing(self._load(plans, Position())) as windows:
+            singles = (Window([item], [number], 1, False) for number, item in enumerate(items))
+            with closing(self._load(singles, Position())) as windows:
                 while window := own.run(next, windows, None):
                     yield window.batches[0]
 
     def abandon_epoch(self) -> None:
+        """Forget the place. The next window comes from the position that `take` is given."""
         self._pause()
         self._epoch_start, self._taken, self._newest, self._saved_place = None, 0, None, {}
 
@@ -278,7 +316,7 @@ class Source(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         if self._epoch_start is None:
-            return {"start": self._snapshot(), "taken": None, "place": {}}
+            return {"start": self._pipeline_state(), "taken": None, "place": {}}
         return {"start": self._epoch_start, "taken": self._taken, "place": self._place()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

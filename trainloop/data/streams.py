@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils import data
 
-from trainloop import distributed, rng
+from trainloop import rng
 from trainloop.data import libraries, workers
 from trainloop.data.batches import map_tensors
-from trainloop.data.held import HeldState
-from trainloop.data.reseeding import Reseeder
+from trainloop.data.pipeline_state import PipelineState
+from trainloop.data.reseeder import Reseeder
 from trainloop.data.search import set_epoch, slots
 from trainloop.data.source import Position, Source, Window
 from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
+from trainloop.parallel import processes
 
 _END = object()
 
@@ -33,8 +34,10 @@ class Item(NamedTuple):
 
 
 class StreamSource(Source):
+    """Data that can only be read in order. An item is a batch that is already loaded."""
+
     def __init__(self, loader: Any, seed: int, name: str, roots: dict[str, Any]) -> None:
-        super().__init__(loader, seed, name, HeldState(roots))
+        super().__init__(loader, seed, name, PipelineState(roots))
         self._roots = roots
         self._may_seek = True
 
@@ -44,13 +47,14 @@ class StreamSource(Source):
 
     def _items(self, position: Position, skip: int, seed: object) -> Generator[Item]:
         if self.is_training:
-            own = rng.PrivateGlobals(rng.Stream(seed, "set_epoch"), position.epoch)
+            own = rng.PrivateGlobals(rng.SeedStream(seed, "set_epoch"), position.epoch)
             own.run(set_epoch, self._roots, position.epoch)
         cursor = self._place().get("cursor") if skip and self._may_seek else None
         with closing(self._read(position, copy.deepcopy(cursor), seed)) as items:
             if cursor is None:
                 for done, _ in enumerate(itertools.islice(items, skip), 1):
-                    self.on_skip(done)
+                    if self._on_skip:
+                        self._on_skip(done)
             yield from items
 
     def _reopen(self, position: Position) -> Generator[Any]:
@@ -63,27 +67,27 @@ class StreamSource(Source):
         self._may_seek = False  # the stream's own state led elsewhere; a replay may still get there
         return super()._reopen(position)
 
-    def _load(self, plans: Iterator[Window], position: Position) -> Generator[Window]:
-        for plan in plans:
-            yield Window([item.batch for item in plan.batches], *plan[1:])
+    def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:
+        for window in windows:
+            yield Window([item.batch for item in window.batches], *window[1:])
 
-    def _mark(self, item: Item | None) -> str:
-        return content_hash(item and item.batch)
+    def _hash_of(self, item: Item | None) -> str:
+        return content_hash(item.batch if item else None)
 
     def _place(self) -> dict[str, Any]:
         if self._newest is None:
             return self._saved_place
         last = self._newest.last_item
-        return super()._place() | {"cursor": last and last.cursor}
+        return super()._place() | {"cursor": last.cursor if last else None}
 
-    def _probe(self, first_start: bool) -> dict[str, Any]:
+    def _probe(self, is_first_start: bool) -> dict[str, Any]:
         settings = {"loader.num_workers": getattr(self.loader, "num_workers", None)}
         declared = getattr(self.dataset, "shards_itself", None)
         iterators = [slot.value for slot in slots(self._roots) if isinstance(slot.value, Iterator)]
-        # A dataset that is its own iterator starts anew on each iter(), or fails in epoch 1.
+        # A dataset that is its own iterator does not count: its iter() may start it anew.
         self.holds_iterator = any(not isinstance(one, data.Dataset | IOBase) for one in iterators)
         if iterators:  # a look at one would use up its first batches
-            if declared is None and distributed.size() > 1:
+            if declared is None and processes.size() > 1:
                 raise UsageError(
                     "an iterator can be read only once, so trainloop cannot see whether each "
                     "process gets other batches from it. Wrap it in an IterableDataset with "
@@ -91,11 +95,26 @@ class StreamSource(Source):
                 )
             differs = False
         else:
-            first, again = self._mark(self._first_item()), self._mark(self._first_item())
-            self.repeats, differs = first == again, distributed.differs(first)
+            first, again = self._hash_of(self._first_item()), self._hash_of(self._first_item())
+            self.repeats, differs = first == again, processes.differs(first)
             settings["data.fingerprint"] = first if self.repeats else None
-        self.shards_itself = distributed.size() > 1 and (differs if declared is None else declared)
+        self.shards_itself = processes.size() > 1 and (differs if declared is None else declared)
         return settings | {"data.length": self.length}
+
+
+class _Batch(NamedTuple):
+    """From a worker: a batch, and if the stream can seek, the worker's place just after it."""
+
+    worker: int
+    batch: Any
+    cursor: Any
+
+
+class _Done(NamedTuple):
+    """A worker's last message, with the state that it carries over to the next epoch."""
+
+    worker: int
+    carried: dict[str, Any] | None
 
 
 class _Reader(data.IterableDataset):
@@ -110,32 +129,32 @@ class _Reader(data.IterableDataset):
         default = data.default_convert if loader.batch_size is None else data.default_collate
         self._collate = loader.collate_fn or default
         self._collating = source.collating
-        self._shard = distributed.rank() if source.shards_itself else 0
+        self._shard = processes.rank() if source.shards_itself else 0
         self._can_seek = libraries.can_seek(self.dataset)
         self._cursors = cursor["workers"] if cursor else {}
         self._carried = source.carried if loader.persistent_workers else None
 
-    def __iter__(self) -> Iterator[tuple[int, Any, Any]]:
-        """Yields (worker, cursor, [batch]), and last (worker, what it carries over, [])."""
+    def __iter__(self) -> Iterator[_Batch | _Done]:
+        """Each message names its worker, since a resumed stream may start with any of them."""
         info = data.get_worker_info()
         worker, count = (info.id, info.num_workers) if info else (0, 1)
-        held = None
+        pipeline = None
         if info and self._carried is not None:
-            held = HeldState({"dataset": self.dataset})
-            held.restore(self._carried.get(worker, {}))
+            pipeline = PipelineState({"dataset": self.dataset})
+            pipeline.restore(self._carried.get(worker, {}))
         done, state = self._cursors.get(worker, (0, None))
         dataset = self.dataset if state is None else libraries.seek(self.dataset, state)
-        stream = rng.Stream(*self._key, "stream", worker)
+        stream = rng.SeedStream(*self._key, "stream", worker)
         own = rng.PrivateGlobals(stream, self._position.first_number)
         if info and not self._can_seek:  # worker_init_fn may have seeded the workers to agree
             own.adopt_current()
-        batch_stream = rng.Stream(*self._key, "collate", self._shard)
+        batch_stream = rng.SeedStream(*self._key, "collate", self._shard)
         self._collating.search()
         # Through `map`, since islice calls iter() again, which restarts some datasets.
         iterator, is_first = own.run(map, lambda sample: sample, dataset), True
         while True:
             number = self._position.first_number + done * count + worker
-            if self._can_seek:  # no replay will bring the global generators here
+            if self._can_seek:  # seeking skips the earlier draws, so no batch may depend on them
                 own.run(stream.use, number)
             part = itertools.islice(iterator, self._batch_size or 1)
             samples = workers.on_one_thread(own.run, list, part)
@@ -145,11 +164,12 @@ class _Reader(data.IterableDataset):
             batch = workers.on_one_thread(self._collating.run, batch_stream, number, collate)
             done += 1
             cursor = (done, copy.deepcopy(dataset.state_dict())) if self._can_seek else None
-            yield worker, cursor, [batch]
-        yield worker, held and held.changes(), []
+            yield _Batch(worker, batch, cursor)
+        yield _Done(worker, pipeline.changes() if pipeline else None)
 
     def _make_batch(self, samples: list[Any], is_first: bool) -> Any:
-        if is_first:  # it is collated twice if that makes a generator, and collating edits samples
+        # The first batch is collated twice if that makes a generator. Collating may edit samples.
+        if is_first:
             samples = copy.deepcopy(samples)
         if self._batch_size is None:  # the stream may reuse its buffers
             return self._collate(map_tensors(samples[0], Tensor.clone))
@@ -163,15 +183,15 @@ class DatasetStream(StreamSource):
         roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         super().__init__(loader, seed, name, roots)
         self.collating = Reseeder({"collate_fn": loader.collate_fn}, skip=loader.dataset)
-        # Workers start anew for each epoch. With persistent_workers they carry their state over.
+        # Workers start anew for each epoch. As persistent ones, each gets its old state back.
         self.carried: dict[int, Any] = {}
 
-    def _snapshot(self) -> dict[str, Any]:
-        return super()._snapshot() | {"carried": dict(sorted(self.carried.items()))}
+    def _pipeline_state(self) -> dict[str, Any]:
+        return super()._pipeline_state() | {"carried": dict(sorted(self.carried.items()))}
 
-    def _rewind(self, snapshot: dict[str, Any]) -> None:
-        super()._rewind(snapshot)
-        self.carried = dict(snapshot["carried"])
+    def _rewind(self, state: dict[str, Any]) -> None:
+        super()._rewind(state)
+        self.carried = dict(state["carried"])
 
     def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
         reader: Any = _Reader(self, position, cursor, seed)
@@ -185,14 +205,15 @@ class DatasetStream(StreamSource):
             )
         iterator = workers.start(reader)
         try:
-            for worker, state, batches in iterator:
-                if not batches:
-                    self.carried = self.carried | ({worker: state} if state else {})
-                elif state is None:
-                    yield Item(batches[0], None)
+            for message in iterator:
+                if isinstance(message, _Done):
+                    if message.carried:
+                        self.carried[message.worker] = message.carried
+                elif message.cursor is None:
+                    yield Item(message.batch, None)
                 else:
-                    cursors = cursors | {worker: state}
-                    yield Item(batches[0], {"last_worker": worker, "workers": cursors})
+                    cursors = cursors | {message.worker: message.cursor}
+                    yield Item(message.batch, {"last_worker": message.worker, "workers": cursors})
         finally:
             workers.stop(iterator)
 
@@ -204,7 +225,7 @@ class BatchStream(StreamSource):
         super().__init__(loader, seed, name, {} if type(loader) is list else {"loader": loader})
 
     def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
-        stream = rng.Stream(seed, self.name, "stream")
+        stream = rng.SeedStream(seed, self.name, "stream")
         own = rng.PrivateGlobals(stream, position.first_number)
         can_seek = libraries.can_seek(self.loader)
         libraries.start_epoch(self.loader, position.epoch)

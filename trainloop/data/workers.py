@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from trainloop.stopping import STOP_SIGNALS
+from trainloop.errors import STOP_SIGNALS
 
 
 @dataclass
 class WorkerInit:
-    """Runs in each new worker, before the user's own `worker_init_fn`."""
+    """Makes a new worker ignore the stop signals and end with its parent. Then runs `own_init`."""
 
     own_init: Callable[[int], None] | None
     # Worker 0 acts as this one, so that a resumed stream goes on with the worker whose turn it is.
@@ -34,7 +34,8 @@ class WorkerInit:
             acting = (worker + self.first_worker) % info.num_workers
             object.__setattr__(info, "dataset", info.dataset.dataset)
             object.__setattr__(info, "seed", info.seed - worker + acting)
-            object.__setattr__(info, "id", worker := acting)
+            object.__setattr__(info, "id", acting)
+            worker = acting
         if self.own_init:
             self.own_init(worker)
 

@@ -6,17 +6,19 @@ from typing import Any
 
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from trainloop.reporting.log_files import LogFiles, Writer
+from trainloop.state import RunState
 
 
 class _EventSink(FileWriter):
-    def __init__(self, files: LogFiles, current_step: Callable[[], int]) -> None:
-        self._files, self._current_step = files, current_step
+    """Passes each event on at once, where torch's would queue it for a thread and a new file."""
+
+    def __init__(self, add_event: Callable[[Any], None], state: RunState) -> None:
+        self._add_event, self._state = add_event, state
 
     def add_event(self, event: Any, step: int | None = None, walltime: float | None = None) -> None:
         event.wall_time = walltime or time.time()
-        event.step = self._current_step() if step is None else int(step)
-        self._files.add_event(event)
+        event.step = self._state.step if step is None else int(step)
+        self._add_event(event)
 
     def flush(self) -> None:
         pass
@@ -25,11 +27,11 @@ class _EventSink(FileWriter):
         pass
 
 
-class Board(SummaryWriter, Writer):
-    """The step defaults to the run's."""
+class Board(SummaryWriter):
+    """A SummaryWriter whose events a resume cuts back with the logs. Its step is the run's."""
 
-    def __init__(self, files: LogFiles, log_dir: str, current_step: Callable[[], int]) -> None:
-        self._sink = _EventSink(files, current_step)
+    def __init__(self, add_event: Callable[[Any], None], state: RunState, log_dir: str) -> None:
+        self._sink = _EventSink(add_event, state)
         super().__init__(log_dir)
 
     def _get_file_writer(self) -> FileWriter:

@@ -1,5 +1,6 @@
 """Lines and the progress bar. Only the main process prints."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -8,13 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from trainloop import distributed
+from trainloop.parallel import processes
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str) -> None:
-    if distributed.is_main():
+    if processes.is_main():
         # A closed pipe must not cost the checkpoint: `| tee` dies of the same signal as the job.
         with suppress(OSError):
             tqdm.write(text, nolock=True)
@@ -28,13 +29,18 @@ def format_values(values: Mapping[str, float]) -> str:
 class Progress:
     """A bar on a terminal, and a plain line now and then anywhere else."""
 
-    def __init__(self, unit: str, done: int, total: int | None) -> None:
+    def __init__(self, unit: str, total: int | None) -> None:
         self._unit, self._total = unit, total
-        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        self._next_line = math.inf
         self._bar: Any = None
         self._details = ""
-        if distributed.is_main() and sys.stderr.isatty():
-            self._bar = tqdm(initial=done, total=total, unit=unit, leave=False, dynamic_ncols=True)
+
+    def start(self, done: int) -> None:
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        if processes.is_main() and sys.stderr.isatty():
+            self._bar = tqdm(
+                initial=done, total=self._total, unit=self._unit, leave=False, dynamic_ncols=True
+            )
 
     def describe(self, details: str) -> None:
         self._details = details

@@ -1,90 +1,77 @@
 """Running means of logged values. A value stays on its device until a row or a save needs it."""
 
+import copy
 import math
 import time
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
-from trainloop import distributed
 from trainloop.errors import Diverged, UsageError
+from trainloop.parallel import processes
 from trainloop.state import RunState
 
 # By group and name, the mean and its weight.
 Means = dict[str, dict[str, list[float]]]
-# Since the last row, in this epoch, and from outside the steps.
+# What the steps have logged since the last row, the same in this epoch, and what hooks have logged.
 _GROUPS = ("steps", "epoch", "hooks")
-_MAX_PENDING = 10_000
 _NOT_IN_EPOCH_MEANS = ("grad_norm", "lr")
-
-
-def _frozen_number(name: str, value: Any) -> Any:
-    """A copy that stays on its device, since the caller may go on changing the value."""
-    if isinstance(value, (float, int)):
-        return value
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value.item() if value.is_cpu else value.detach().clone()
-    if getattr(value, "size", None) != 1:
-        raise UsageError(f"{name!r} cannot be logged: it must be a single number")
-    return value.item()
-
-
-def parse_means(saved: Any) -> Means:
-    return {
-        group: {name: [float(mean), float(weight)] for name, (mean, weight) in saved[group].items()}
-        for group in _GROUPS
-    }
+_MAX_UNSETTLED_STEPS = 10_000
 
 
 class Meter:
+    """Reading a value off a GPU makes the host wait. So values are queued, and `settle` reads them.
+
+    It adds them in the same order whenever that happens, so no mean depends on when a run saved.
+    """
+
     def __init__(self, state: RunState) -> None:
         self._state = state
-        # The weight of this process's part of the step that is under way.
-        self.step_weight: float | None = None
         self.means: Means = {group: {} for group in _GROUPS}
-        self._pending: list[tuple[int, str, str, Any, float]] = []
-        self.restart_clock()
+        # (step, what to do with it, name, value, weight)
+        self._queue: list[tuple[int, str, str, Any, float]] = []
+        self._since, self._steps, self._samples = time.perf_counter(), 0, 0
 
-    def restart_clock(self) -> None:
-        self._since, self._steps, self.samples = time.perf_counter(), 0, 0
-
-    def add(self, name: str, value: Any) -> None:
-        """Count the value towards its mean."""
-        value, step = _frozen_number(name, value), self._state.step
-        if self.step_weight is None:
-            self._pending.append((step, "hooks", name, value, 1))
+    def add(self, name: str, value: Any, weight: float | None) -> None:
+        """Count the value towards its mean. `weight` is that of the step under way, if any."""
+        value, step = _unchanging(name, value), self._state.step
+        if weight is None:
+            self._queue.append((step, "hooks", name, value, 1))
         else:
-            self._pending.append((step + 1, "steps", name, value, self.step_weight))
+            self._queue.append((step + 1, "steps", name, value, weight))
 
     def replace(self, name: str, value: Any) -> None:
         """Report the newest step's value, and no mean."""
-        self._pending.append((self._state.step + 1, "newest", name, _frozen_number(name, value), 1))
+        self._queue.append((self._state.step + 1, "newest", name, _unchanging(name, value), 1))
 
     def require_finite(self, name: str, value: Tensor) -> None:
+        """If it is not, `settle` raises `Diverged`. That comes before every row and every save."""
         if value.numel() != 1:
             raise UsageError(f"the {name} has the shape {list(value.shape)}. Take its mean.")
-        self._pending.append((self._state.step + 1, "finite", name, _frozen_number(name, value), 1))
+        self._queue.append((self._state.step + 1, "finite", name, _unchanging(name, value), 1))
 
-    def count_step(self) -> None:
+    def count_step(self, samples: int) -> None:
         self._steps += 1
-        if self._steps % _MAX_PENDING == 0:
+        self._samples += samples
+        if self._steps % _MAX_UNSETTLED_STEPS == 0:
             self.settle()
 
     def settle(self) -> None:
-        """Read the pending values of all processes. The order of additions is always the same."""
-        own = [(step, group, name, float(v), w) for step, group, name, v, w in self._pending]
-        self._pending.clear()
-        entries = [entry for part in distributed.gather(own) for entry in part]
-        for step, group, name, value, weight in sorted(entries, key=itemgetter(0)):
-            if group == "finite":
+        """Read the queued values of all processes into the means."""
+        own = [(step, use, name, float(value), w) for step, use, name, value, w in self._queue]
+        self._queue.clear()
+        entries = [entry for part in processes.gather(own) for entry in part]
+        for step, use, name, value, weight in sorted(entries, key=itemgetter(0)):
+            if use == "finite":
                 if not math.isfinite(value):
                     raise Diverged(f"the {name} is {value} at step {step}")
-            elif group == "newest":
+            elif use == "newest":
                 self.means["steps"][name] = [value, 1]
             elif weight:
-                self._average(group, name, value, weight)
-                if group == "steps" and name not in _NOT_IN_EPOCH_MEANS:
+                self._average(use, name, value, weight)
+                if use == "steps" and name not in _NOT_IN_EPOCH_MEANS:
                     self._average("epoch", name, value, weight)
 
     def _average(self, group: str, name: str, value: float, weight: float) -> None:
@@ -94,14 +81,15 @@ class Meter:
         self.means[group][name] = [mean + (value - mean) * (weight / total), total]
 
     def take(self, group: str) -> dict[str, float]:
+        """The group's means, which then start anew."""
         self.settle()
         taken, self.means[group] = self.means[group], {}
         return {name: mean for name, (mean, _) in taken.items()}
 
     def take_rates(self) -> dict[str, float]:
-        """Of this process's own work, so that a resume causes no jump."""
+        """The speed since the last row. It counts only the steps and the time since the resume."""
         seconds, steps = time.perf_counter() - self._since, self._steps
-        (samples,) = distributed.total([self.samples])
+        (samples,) = processes.total([self._samples])
         self.restart_clock()
         if not steps:
             return {}
@@ -110,6 +98,36 @@ class Meter:
             "time/samples_per_second": samples / seconds,
         }
 
+    def restart_clock(self) -> None:
+        self._since, self._steps, self._samples = time.perf_counter(), 0, 0
+
     def load(self, means: Means) -> None:
-        self._pending.clear()
-        self.means = parse_means(means)
+        self.means, self._queue = means, []
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes back all that is logged from now on."""
+        means, queue = copy.deepcopy(self.means), list(self._queue)
+
+        def go_back() -> None:
+            self.means, self._queue = means, queue
+
+        return go_back
+
+
+def parse_means(saved: Any) -> Means:
+    """A checked copy of the means in a manifest."""
+    return {
+        group: {name: [float(mean), float(weight)] for name, (mean, weight) in saved[group].items()}
+        for group in _GROUPS
+    }
+
+
+def _unchanging(name: str, value: Any) -> Any:
+    """The number, or its copy on its device, since the caller may go on changing the value."""
+    if isinstance(value, (float, int)):
+        return value
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item() if value.is_cpu else value.detach().clone()
+    if getattr(value, "size", None) != 1:
+        raise UsageError(f"{name!r} cannot be logged: it must be a single number")
+    return value.item()

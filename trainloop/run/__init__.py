@@ -1,1 +1,1 @@
-"""Everything around the loop: it joins the Trainer to its data, checkpoints and logs."""
+"""One call of `fit`: what joins the loop to its data, its checkpoints and its logs."""

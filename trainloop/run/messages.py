@@ -1,23 +1,20 @@
-"""The first and last lines of a run, and the first of an evaluation."""
+"""The first and the last lines that an attempt prints."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from trainloop import distributed
+from trainloop.data.source import Source
+from trainloop.parallel import processes
 from trainloop.reporting.console import format_values, say
-from trainloop.run.resuming import Changes
+from trainloop.run.changes import Comparison
+from trainloop.run.opening import Opening
+from trainloop.run.plan import Plan
 from trainloop.state import RunState
 
-if TYPE_CHECKING:
-    from trainloop.run.lifecycle import Run
-    from trainloop.run.starting import Start
 
-_NOTES_SHOWN = 5
-
-
-def opening(run: "Run", start: "Start", notes: list[str]) -> None:
-    state, checkpoint, steps = run.state, start.checkpoint, start.total_steps
+def say_opening(
+    opening: Opening, plan: Plan, comparison: Comparison, state: RunState, data: Source, device: str
+) -> None:
+    checkpoint, folder = opening.checkpoint, opening.folder
     if state.finished:
         subject = checkpoint.path if checkpoint else "The run"
         say(f"{subject} is finished, so there is nothing to do.")
@@ -26,35 +23,36 @@ def opening(run: "Run", start: "Start", notes: list[str]) -> None:
         place = f"step {state.step} (epoch {state.epoch}, batch {state.batch})"
         say(f"Continuing from {checkpoint.path if checkpoint else 'memory'} at {place}.")
     else:
-        say(f"Starting a new run in {run.folder.path}." if run.folder else "Starting a new run.")
-    size, batch_size = state.batches_per_step, getattr(run.data.loader, "batch_size", None)
-    amount = f"{size * batch_size} samples" if batch_size else f"{size} batches"
-    if distributed.size() > 1:
-        amount += f" over {distributed.size()} processes"
-        amount += " (each with its own shard)" if run.data.shards_itself else ""
+        say(f"Starting a new run in {folder.path}." if folder else "Starting a new run.")
+    steps = plan.total_steps
     updates = f"{steps} updates" if steps and steps > 1 else "Updates"
-    say(f"{updates} of {amount}, on {run.trainer.device.type}.")
-    for key, (old, new) in start.changes.items():
+    say(f"{updates} of {_size_of_update(plan, data)}, on {device}.")
+    for key, (old, new) in comparison.changes.items():
         say(f"Changed: {key} {old} -> {new}")
-    for note in notes:
+    for note in comparison.notes:
         say(note)
 
 
-def closing(state: RunState, path: Path | None, reason: str | None) -> None:
-    verb = "Finished" if state.finished else f"Stopped by {reason}" if reason else "Paused"
-    line = f"{verb} at step {state.step}"
-    if state.finished and state.metrics:
-        line += f" with {format_values({f'eval/{k}': v for k, v in state.metrics.items()})}"
-    say(f"{line}. {f'Saved in {path}' if path else 'Not saved'}, digest {state.digest}.")
-    if path and reason:
+def _size_of_update(plan: Plan, data: Source) -> str:
+    batches, batch_size = plan.batches_per_step, getattr(data.loader, "batch_size", None)
+    text = f"{batches * batch_size} samples" if batch_size else f"{batches} batches"
+    if processes.size() > 1:
+        text += f" over {processes.size()} processes"
+    if data.shards_itself:
+        text += " (each with its own shard)"
+    return text
+
+
+def say_closing(state: RunState, path: Path | None, stop_reason: str | None) -> None:
+    if state.finished:
+        line = f"Finished at step {state.step}"
+        if state.metrics:
+            line += f" with {format_values(state.logged_metrics())}"
+    elif stop_reason:
+        line = f"Stopped by {stop_reason} at step {state.step}"
+    else:
+        line = f"Paused at step {state.step}"
+    place = f"Saved in {path}" if path else "Not saved"
+    say(f"{line}. {place}, digest {state.digest}.")
+    if path and stop_reason and not state.finished:
         say("To continue, run the same command again, without --resume-from or --restart.")
-
-
-def other_model(changes: Changes) -> None:
-    """On stderr, since `eval` prints its JSON on stdout."""
-    keys = [key for key in changes if key.startswith("model.") and distributed.is_main()]
-    for key in keys[:_NOTES_SHOWN]:
-        old, new = changes[key]
-        print(f"Note: {key} was {old} in training, and is {new} here.", file=sys.stderr)
-    if more := keys[_NOTES_SHOWN:]:
-        print(f"Note: {len(more)} more of the model's settings differ.", file=sys.stderr)

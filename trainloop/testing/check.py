@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from trainloop.testing import compare, launch
-from trainloop.testing.compare import SHORT_EPOCH_STEPS, Difference, Trace
+from trainloop.testing import differences, launcher
+from trainloop.testing.differences import SHORT_EPOCH_STEPS, Difference, Trace
 
 if TYPE_CHECKING:
     from trainloop.trainer import Trainer
 
 
 class Inexact(AssertionError):
-    pass
+    """A run differs from an uninterrupted one. The message says where, and what to do."""
 
 
 def assert_resumes_exactly(
@@ -26,47 +26,59 @@ def assert_resumes_exactly(
 ) -> str:
     """Raise an AssertionError that names the first difference, or return a table of the resumes.
 
-    `build` returns a new Trainer, which trains in a scratch folder. `shorten` cuts the run to two
-    epochs of three steps. `stops` are the steps to stop after: by default inside the first
-    epoch, at its end and inside the second. Without `fresh_processes` the check is much quicker,
-    and blind to state in globals.
+    Args:
+        build: Returns a new Trainer, which then trains in a scratch folder.
+        stops: The steps to stop after. By default these are inside the first epoch, at its end
+            and inside the second.
+        shorten: Cut the run to two epochs of three steps. False runs the whole configuration.
+        fresh_processes: Resume in a new process each time, which must be able to import `build`.
+            False is much quicker, and blind to state in globals.
+        processes: How many processes train together, as under torchrun.
     """
     count = processes if fresh_processes or processes > 1 else None
     end = 2 * SHORT_EPOCH_STEPS if shorten else None
     with tempfile.TemporaryDirectory(prefix="trainloop-verify-") as scratch:
 
         def train(name: str, stop: int | None) -> list[Trace]:
-            return launch.run(build, Path(scratch, name), stop, shorten, count)
+            return launcher.run(build, Path(scratch, name), stop, shorten, count)
 
         reference = train("reference", end)
         places = reference[0].places
-        last = max(places)
-        if stops not in (None, "every") and (late := [s for s in stops or () if int(s) >= last]):
-            raise ValueError(f"cannot stop at step {late[0]} in a run of {last} steps")
-        if stops is None:
-            boundary = next((step for step in places if step and places[step][1] == 0), last // 2)
-            stops = boundary - 1, boundary, boundary + 1
-        steps = sorted(set(range(last) if stops == "every" else stops) & set(range(1, last)))
-        if not steps:
-            raise ValueError(f"there is no step to stop at in a run of {last} steps")
-
+        steps = _steps_to_stop_at(stops, places)
         stretches: list[list[Trace]] = []
         for stop in (*steps, end):
             stretches.append(stretch := train("resumed", stop))
-            difference = compare.first_difference(reference, stretch)
+            difference = differences.first_difference(reference, stretch)
             if stop == end and difference is None:
                 difference = _compare_ends(reference[0], stretch[0])
             if difference is None:
                 continue
-            again = compare.first_difference(reference, train("again", end))
+            again = differences.first_difference(reference, train("again", end))
             if again or len(stretches) == 1:
-                raise Inexact(compare.explain_unrepeatable(again or difference))
-            raise Inexact(compare.explain_lost(difference, reference, stretches))
+                raise Inexact(differences.explain_unrepeatable(again or difference))
+            raise Inexact(differences.explain_lost(difference, reference, stretches))
 
     lines = ["resumed at step   epoch   batch   ran to step   result"]
-    for step, until in zip(steps, [*steps[1:], last], strict=True):
+    for step, until in zip(steps, [*steps[1:], max(places)], strict=True):
         lines.append(f"{step:>15}{places[step][0]:>8}{places[step][1]:>8}{until:>14}   exact")
     return "\n".join([*lines, f"Both runs end on digest {reference[0].digest}."])
+
+
+def _steps_to_stop_at(
+    stops: Sequence[int] | Literal["every"] | None, places: dict[int, tuple[int, int]]
+) -> list[int]:
+    last = max(places)
+    if stops is None:
+        epoch_ends = [step for step, (_, batch) in places.items() if step > 0 and batch == 0]
+        middle = epoch_ends[0] if epoch_ends else last // 2
+        stops = middle - 1, middle, middle + 1
+    elif stops == "every":
+        stops = range(last)
+    elif late := [step for step in stops if int(step) >= last]:
+        raise ValueError(f"cannot stop at step {late[0]} in a run of {last} steps")
+    if steps := sorted(set(stops) & set(range(1, last))):
+        return steps
+    raise ValueError(f"there is no step to stop at in a run of {last} steps")
 
 
 def _compare_ends(reference: Trace, resumed: Trace) -> Difference | None:

@@ -8,14 +8,19 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from trainloop import distributed, seed_everything
-from trainloop.checkpoint import contents, settings
-from trainloop.checkpoint.capture import Capture
-from trainloop.checkpoint.origin import Kind, Origin
+from trainloop.config import TrainConfig
 from trainloop.hashing import closure_of, content_hash
-from trainloop.run.holdings import transient_names
-from trainloop.testing.compare import SHORT_EPOCH_STEPS, Trace
+from trainloop.parallel import processes
+from trainloop.rng import seed_everything
+from trainloop.run.observer import Observer
+from trainloop.testing.differences import SHORT_EPOCH_STEPS, Trace
+from trainloop.tracking import settings
+from trainloop.tracking.baseline import Kind
+from trainloop.tracking.captured import flatten
+from trainloop.tracking.tracker import Tracker
 from trainloop.trainer import Trainer
+
+_SHORT_EVALUATION_STEPS = 2
 
 
 def run_stretch(
@@ -23,50 +28,74 @@ def run_stretch(
 ) -> Trace:
     trainer = build()
     seed_everything(int.from_bytes(os.urandom(4)))  # the run must not depend on these
-    config, run = trainer.config, trainer._run
-    changes: dict[str, Any] = {"stop_at_step": stop_at_step, "stop_after_minutes": None}
-    if shorten:
-        changes |= {"log_every_steps": 1, "eval_every_steps": None, "patience": None}
-        changes |= {"save_every_steps": None, "save_every_epochs": None, "keep_last": 1}
-        changes |= {"epochs": config.epochs and max(2, config.epochs)}
-        run.data.step_limit, run.evaluator.step_limit = SHORT_EPOCH_STEPS, 2
-    trainer.config = dataclasses.replace(config, checkpoint_dir=folder, **changes)
-    trace, should_stop, next_window = Trace(), run.should_stop, run.next_window
-    own = f" on process {distributed.rank()}" if distributed.size() > 1 else ""
+    tracer = _Tracer(trainer, folder, stop_at_step, shorten)
+    Trainer._observe(trainer, tracer)
+    tracer.trace.digest = trainer.fit().digest
+    return tracer.trace
 
-    def noting_state() -> bool:
-        state, origin = trainer.state, run.origin
-        assert origin is not None
-        if state.step not in trace.states:
-            leaves = contents.flatten(Capture(origin, strict=False).contents())
-            leaves["position"] = state.epoch, state.batch, state.best and state.best["value"]
-            trace.states[state.step] = {name + own: _note(value) for name, value in leaves.items()}
-            hidden = _unsaved(trainer, origin)
-            trace.unsaved[state.step] = {name: origin.hash_opaque(value) for name, value in hidden}
-            trace.places[state.step] = state.epoch, state.batch
-        return should_stop()
 
-    def noting_batches() -> Any:
-        window = next_window()
-        trace.batches[trainer.state.step + 1] = content_hash(window.batches)
-        return window
+class _Tracer(Observer):
+    """Sends the run to a scratch folder, and fills `trace` without changing a bit of the run."""
 
-    run.should_stop, run.next_window = noting_state, noting_batches  # type: ignore[method-assign]
-    trace.digest = trainer.fit().digest
-    return trace
+    def __init__(
+        self, trainer: Trainer, folder: Path, stop_at_step: int | None, shorten: bool
+    ) -> None:
+        self.trace = Trace()
+        self._trainer, self._folder = trainer, folder
+        self._stop_at_step, self._shorten = stop_at_step, shorten
+        if shorten:
+            self.steps_per_epoch = SHORT_EPOCH_STEPS
+            self.steps_per_evaluation = _SHORT_EVALUATION_STEPS
+
+    def adjust(self, config: TrainConfig) -> TrainConfig:
+        config = dataclasses.replace(
+            config,
+            checkpoint_dir=self._folder,
+            stop_at_step=self._stop_at_step,
+            stop_after_minutes=None,
+        )
+        if not self._shorten:
+            return config
+        return dataclasses.replace(
+            config,
+            epochs=max(2, config.epochs) if config.epochs else None,
+            log_every_steps=1,
+            eval_every_steps=None,
+            patience=None,
+            save_every_steps=None,
+            save_every_epochs=None,
+            keep_last=1,
+        )
+
+    def see_batches(self, batches: list[Any]) -> None:
+        self.trace.batches[self._trainer.state.step + 1] = content_hash(batches)
+
+    def see_state(self, tracker: Tracker) -> None:
+        state, trace = self._trainer.state, self.trace
+        if state.step in trace.states:  # an override of `fit` may call it twice
+            return
+        leaves = flatten(tracker.capture(strict=False))
+        leaves["position"] = state.epoch, state.batch, state.best["value"] if state.best else None
+        where = f" on process {processes.rank()}" if processes.size() > 1 else ""
+        trace.states[state.step] = {name + where: _note(value) for name, value in leaves.items()}
+        trace.unsaved[state.step] = {
+            key: tracker.baseline.hash_opaque(value)
+            for key, value in _unsaved(self._trainer, tracker)
+        }
+        trace.places[state.step] = state.epoch, state.batch
 
 
 def _note(value: Any) -> str:
     return repr(value) if settings.is_scalar(value) else f"#{content_hash(value)}"
 
 
-def _unsaved(trainer: Trainer, origin: Origin) -> Iterator[tuple[tuple[str, str], Any]]:
+def _unsaved(trainer: Trainer, tracker: Tracker) -> Iterator[tuple[tuple[str, str], Any]]:
     """The places where state hides from a checkpoint, as ((kind, name), value)."""
     functions = []
     for name, value in vars(trainer).items():
-        if name in transient_names(trainer):
+        if name in tracker.transient:
             yield ("transient", f"self.{name}"), value
-        elif origin.kind_of(value) is Kind.STATEFUL:
+        elif tracker.baseline.kind_of(value) is Kind.STATEFUL:
             for field, inner in getattr(value, "__dict__", {}).items():
                 if settings.is_users(type(value)):
                     yield ("field", f"self.{name}.{field}"), inner

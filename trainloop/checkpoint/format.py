@@ -1,0 +1,113 @@
+"""How a captured state is spread over a checkpoint's files, and read from them."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from trainloop import bulk
+from trainloop.checkpoint.encoding import Encoder, decode
+from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
+from trainloop.errors import DamagedCheckpoint, TrainloopError
+from trainloop.state import RunState
+from trainloop.tracking.captured import Captured
+
+_OPTIMIZER_FILE = "optimizer.safetensors"
+_OTHER_TENSORS_FILE = "state.safetensors"
+_MAPPED_BYTES = 128 * 2**20
+
+
+class Encoded(NamedTuple):
+    """A checkpoint's content, ready to be written."""
+
+    state_json: bytes
+    # By file and name. They are still the live tensors.
+    tensors: dict[str, dict[str, Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        sizes = (tensor.nbytes for table in self.tensors.values() for tensor in table.values())
+        return len(self.state_json) + sum(sizes)
+
+
+def encode(captured: Captured, state: RunState) -> Encoded:
+    model, optimizers, rest = Encoder(), Encoder(), Encoder()
+    others = {path: weights for path, weights in captured.weights.items() if path != "model"}
+    tree = {
+        "position": [state.epoch, state.step, state.batch, state.total_batches],
+        "model": model.encode(captured.weights.get("model", {}), ""),
+        "weights": rest.encode(others, ""),
+        "optimizers": optimizers.encode(captured.optimizers, ""),
+        "processes": [
+            rest.encode(own, f"process{rank}" if rank else "")
+            for rank, own in enumerate(captured.processes)
+        ],
+    }
+    tensors = {
+        MODEL_FILE: model.tensors,
+        _OPTIMIZER_FILE: optimizers.tensors,
+        _OTHER_TENSORS_FILE: rest.tensors,
+    }
+    text = json.dumps(tree, separators=(",", ":")).encode()
+    return Encoded(text, {name: table for name, table in tensors.items() if table})
+
+
+@contextmanager
+def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
+    """For a checkpoint whose hashes are right, but whose content trainloop did not write."""
+    try:
+        yield
+    except TrainloopError:
+        raise
+    except Exception as error:
+        raise DamagedCheckpoint(f"{checkpoint.path} cannot be read: {error!r}") from error
+
+
+def _load_copies(path: Path) -> dict[str, Tensor]:
+    """The file is unmapped after each part, or it would all be in memory beside the copies."""
+    copies: dict[str, Tensor] = {}
+    with safe_open(path, "pt") as file:
+        names = list(file.keys())
+    while names:
+        with safe_open(path, "pt") as file:
+            pairs, size = [], 0
+            while names and size < _MAPPED_BYTES:
+                name = names.pop()
+                mapped = file.get_tensor(name)
+                copies[name] = torch.empty_like(mapped)
+                pairs.append((copies[name], mapped))
+                size += mapped.nbytes
+            bulk.copy(pairs)
+    return copies
+
+
+@bulk.collector_paused()
+def read(
+    checkpoint: Checkpoint, optimizers: Literal["mapped", "copied"] | None = "mapped"
+) -> Captured:
+    """A verified checkpoint's state. Its tensors are mapped from the files: copy what you keep.
+
+    `optimizers` says how to give their tensors. None leaves the optimizers out.
+    """
+
+    def load(name: str, loader: Callable[[Path], dict[str, Tensor]] = load_file) -> Any:
+        return loader(checkpoint.path / name) if name in checkpoint.manifest["files"] else {}
+
+    with malformed_as_damage(checkpoint):
+        tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
+        rest = load(_OTHER_TENSORS_FILE)
+        captured = Captured(processes=decode(tree["processes"], rest))
+        captured.weights = {"model": decode(tree["model"], load(MODEL_FILE))}
+        captured.weights |= decode(tree["weights"], rest)
+        if optimizers:
+            captured.owns_optimizers = optimizers == "copied"
+            tensors = load(_OPTIMIZER_FILE, _load_copies if optimizers == "copied" else load_file)
+            captured.optimizers = decode(tree["optimizers"], tensors)
+        return captured

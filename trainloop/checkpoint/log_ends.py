@@ -1,0 +1,83 @@
+"""Where a run's logs ended at a checkpoint, and cutting them back to there.
+
+Logs only grow, so a checkpoint records their sizes, and no log is ever parsed.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from trainloop.checkpoint import files
+
+# For each log, its `size` and the hash of its `tail`. The manifest calls them "marks".
+LogEnds = dict[str, dict[str, Any]]
+_EVENTS = "events.out.tfevents.{:010d}.trainloop"
+_TAIL_BYTES = 256
+
+
+def _event_files(folder: Path) -> list[Path]:
+    return sorted((folder / "tensorboard").glob("events.out.tfevents.*.trainloop"))
+
+
+def paths(folder: Path) -> dict[str, Path]:
+    events = _event_files(folder) or [folder / "tensorboard" / _EVENTS.format(0)]
+    return {"metrics": folder / "metrics.jsonl", "events": events[-1]}
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _end_at(path: Path, size: int) -> dict[str, Any]:
+    tail = b""
+    if size:
+        with path.open("rb") as file:
+            tail = os.pread(file.fileno(), min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
+    return {"size": size, "tail": xxhash.xxh3_64_hexdigest(tail)}
+
+
+def measure(folder: Path) -> LogEnds:
+    return {name: _end_at(path, _size(path)) for name, path in paths(folder).items()}
+
+
+def _valid_size(path: Path, end: dict[str, Any] | None) -> int:
+    """How much of the log belongs to the checkpoint. None of it, if someone has edited it."""
+    if end and end["size"] <= _size(path) and _end_at(path, end["size"]) == end:
+        return int(end["size"])
+    return 0
+
+
+def are_foreign(folder: Path, saved: LogEnds) -> bool:
+    """Whether a log has content that is not what the checkpoint saw, or a continuation of that."""
+    for name, path in paths(folder).items():
+        was_empty = saved.get(name) == _end_at(path, 0)
+        if _size(path) and not was_empty and not _valid_size(path, saved.get(name)):
+            return True
+    return False
+
+
+def copy_logs(source: Path, target: Path) -> None:
+    for path in paths(source).values():
+        if _size(path):
+            copied = target / path.relative_to(source)
+            files.make_folder(copied.parent)
+            files.replace(copied, files.read_chunks(path))
+
+
+def rewind(folder: Path, saved: LogEnds, source: Path) -> None:
+    """Make the logs in `folder` what those in `source` were at the checkpoint."""
+    files.make_folder(folder / "tensorboard")
+    files.clear_scratch(folder / "tensorboard")
+    for name, path in paths(folder).items():
+        original = paths(source)[name]
+        size = _valid_size(original, saved.get(name))
+        if original == path and path.exists() and size == _size(path):
+            continue
+        if name == "events" and path.exists():
+            # A running TensorBoard notices a new file, but not an old one that has shrunk.
+            path = path.with_name(_EVENTS.format(int(path.name.split(".")[3]) + 1))
+        files.replace(path, files.read_chunks(original, size) if size else ())
+    for outdated in _event_files(folder)[:-1]:
+        files.remove(outdated)

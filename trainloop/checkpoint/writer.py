@@ -1,0 +1,185 @@
+"""Writes checkpoints in the background, one at a time."""
+
+import cmath
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+from torch import Tensor
+
+from trainloop import bulk
+from trainloop.checkpoint import files, manifest, tensor_file
+from trainloop.checkpoint.folder import RunFolder
+from trainloop.checkpoint.format import Encoded
+from trainloop.checkpoint.manifest import SAFETY_FILE, STATE_FILE, Manifest
+from trainloop.checkpoint.tensor_file import Snapshot
+from trainloop.config import TrainConfig
+from trainloop.errors import Diverged
+
+# The bytes of each file, in pieces, by its name.
+Chunks = Mapping[str, Iterable[Any]]
+
+
+class Written(NamedTuple):
+    """A checkpoint that is on disk, and would survive a power cut."""
+
+    path: Path
+    digest: str
+
+
+class _Cancelled(Exception):
+    """Ends a write after a second Ctrl-C."""
+
+
+class CheckpointWriter:
+    """A checkpoint holds the state as it was during `start`, and appears whole or not at all.
+
+    `start` copies every tensor while training waits. A thread then checks that the weights are
+    finite, writes and hashes the files in a hidden folder, and has the run's folder commit it.
+    """
+
+    def __init__(self, folder: RunFolder, config: TrainConfig) -> None:
+        self._folder, self._config = folder, config
+        self._snapshots: dict[str, Snapshot] = {}
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainloop-save")
+        self._in_flight: Future[Written] | None = None
+        self._cancelled = threading.Event()
+
+    @bulk.collector_paused()
+    def start(
+        self, draft: Manifest, encoded: Encoded, trained: list[Tensor], is_safety: bool
+    ) -> None:
+        """Returns once training may go on. The previous save must have been collected.
+
+        `draft` is the manifest without its files and digest. `trained` must be finite.
+        """
+        assert self._in_flight is None
+        must_be_finite = _locate(trained, encoded)
+        if self._config.save_in_background:
+            encoded, chunks = self._copy(encoded)
+        else:
+            chunks = _live_chunks(encoded)
+        if is_safety:
+            chunks = {**chunks, SAFETY_FILE: []}
+        self._in_flight = self._thread.submit(self._write, draft, encoded, chunks, must_be_finite)
+        if not self._config.save_in_background:
+            self._wait()
+
+    def _copy(self, live: Encoded) -> tuple[Encoded, Chunks]:
+        # Those that no longer fit are freed first, so that there is never more than one copy.
+        self._snapshots = {
+            name: snapshot
+            for name, snapshot in self._snapshots.items()
+            if snapshot.fits(live.tensors.get(name, {}))
+        }
+        for name, table in live.tensors.items():
+            if name not in self._snapshots:
+                self._snapshots[name] = Snapshot(table)
+            self._snapshots[name].fill(table)
+        tensors = {name: snapshot.tensors for name, snapshot in self._snapshots.items()}
+        chunks = {name: snapshot.chunks() for name, snapshot in self._snapshots.items()}
+        return live._replace(tensors=tensors), {STATE_FILE: [live.state_json], **chunks}
+
+    def _write(
+        self,
+        draft: Manifest,
+        encoded: Encoded,
+        chunks: Chunks,
+        must_be_finite: list[tuple[str, str]],
+    ) -> Written:
+        _check_finite(encoded, must_be_finite, draft["state"]["step"])
+        name = draft["names"][0]
+        with files.explaining_failure(self._folder.path):
+            staging = self._folder.stage(name)
+            try:
+                listing = _hash_while(
+                    chunks, lambda file, own: files.write(staging / file, self._cancellable(own))
+                )
+                for file, table in encoded.tensors.items():
+                    listing[file]["tensors"] = list(table)
+                whole: Manifest = draft | {"digest": manifest.digest_of(listing), "files": listing}
+                self._folder.commit(staging, whole, self._config.keep_last)
+            except Exception:
+                with suppress(OSError):  # on a full disk, the history needs the space to say so
+                    files.remove(staging)
+                raise
+        return Written(self._folder.path / name, whole["digest"])
+
+    def _cancellable(self, chunks: Iterator[Any]) -> Iterator[Any]:
+        for chunk in chunks:
+            if self._cancelled.is_set():
+                raise _Cancelled
+            yield chunk
+
+    def collect(self, wait: bool) -> Written | None:
+        """The save that has ended since the last call, if any. Its error is raised here."""
+        if self._in_flight is None or not (wait or self._in_flight.done()):
+            return None
+        self._wait()
+        ended, self._in_flight = self._in_flight, None
+        return ended.result()
+
+    def _wait(self) -> None:
+        assert self._in_flight is not None
+        self._in_flight.exception()  # unlike `result`, this leaves an error for `collect` to raise
+
+    def close(self, cancel: bool) -> None:
+        """Wait for the save in flight, or with `cancel` drop it."""
+        if cancel:
+            self._cancelled.set()
+        self._thread.shutdown()
+        self._snapshots = {}
+
+
+def digest_of(encoded: Encoded, trained: list[Tensor], step: int) -> str:
+    """The digest that a checkpoint of this state would have. The weights are checked as for one."""
+    _check_finite(encoded, _locate(trained, encoded), step)
+    listing = _hash_while(_live_chunks(encoded), lambda file, own: sum(map(len, own)))
+    return manifest.digest_of(listing)
+
+
+def _live_chunks(encoded: Encoded) -> Chunks:
+    tensor_files = {name: tensor_file.chunks(table) for name, table in encoded.tensors.items()}
+    return {STATE_FILE: [encoded.state_json], **tensor_files}
+
+
+def _hash_while(
+    chunks: Chunks, consume: Callable[[str, Iterator[Any]], object]
+) -> dict[str, dict[str, Any]]:
+    """Hand each file's chunks to `consume`, and return the files' sizes and hashes."""
+    listing: dict[str, dict[str, Any]] = {}
+
+    def hashed(name: str) -> Iterator[Any]:
+        hasher, size = xxhash.xxh3_64(), 0
+        for chunk in chunks[name]:
+            hasher.update(chunk)
+            size += len(chunk)
+            yield chunk
+        listing[name] = {"size": size, "xxh3": hasher.hexdigest()}
+
+    for name in chunks:
+        consume(name, hashed(name))
+    return listing
+
+
+def _locate(wanted: list[Tensor], live: Encoded) -> list[tuple[str, str]]:
+    """The file and the name of each of these tensors, by which its copy can be found too."""
+    addresses = {tensor.data_ptr() for tensor in wanted}
+    return [
+        (file, name)
+        for file, table in live.tensors.items()
+        for name, tensor in table.items()
+        if tensor.data_ptr() in addresses
+    ]
+
+
+def _check_finite(encoded: Encoded, places: list[tuple[str, str]], step: int) -> None:
+    for file, name in places:
+        weight = encoded.tensors[file][name]
+        # A sum is the quickest test, but finite weights can overflow it.
+        if not (cmath.isfinite(weight.sum().item()) or weight.isfinite().all()):
+            raise Diverged(f"the weight {name} is not finite after step {step}")

@@ -1,0 +1,138 @@
+"""What the processes of a run say to each other. With one process, all of it is a no-op.
+
+Small agreements go through a gloo group on the host, so they never wait for a device.
+"""
+
+import atexit
+import gc
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainloop.errors import Interrupted, ProcessFailed, TrainloopError
+
+T = TypeVar("T")
+# Each block of `sharing_failure` has a key of its own in the store.
+_failure_keys = itertools.count()
+_host_group: Any = None
+# Set by `join`, since each step asks for it several times.
+_size = 0
+
+
+def rank() -> int:
+    if size() == 1:
+        return 0
+    return dist.get_rank() if dist.is_initialized() else int(os.getenv("RANK", 0))
+
+
+def size() -> int:
+    return _size or _count_processes()
+
+
+def _count_processes() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
+
+
+def is_main() -> bool:
+    """Whether this is the process that prints and writes."""
+    return rank() == 0
+
+
+def join() -> None:
+    """Connect to the other processes that torchrun started."""
+    global _host_group, _size
+    _size = _count_processes()
+    if _size == 1 or _host_group is not None and dist.is_initialized():
+        return
+    if not dist.is_initialized():
+        store, own_rank, processes = next(dist.rendezvous("env://"))
+        # On one node, torchrun's store outlives a restart and still holds the addresses of the dead
+        # processes. So each restart gets keys of its own.
+        if os.getenv("LOCAL_WORLD_SIZE") == str(processes):
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=own_rank, world_size=processes)
+        atexit.register(_leave)
+    _host_group = dist.new_group(backend="gloo")
+
+
+def _leave() -> None:
+    global _host_group
+    _host_group = None
+    gc.collect()  # a group that is still referenced at exit can abort the process
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def total(values: Sequence[float]) -> Sequence[float]:
+    """Element-wise sums over all processes."""
+    return start_total(values)()
+
+
+def start_total(values: Sequence[float]) -> Callable[[], Sequence[float]]:
+    """Like `total`, but it returns at once, with a function that waits for the sums."""
+    if size() == 1:
+        return lambda: values
+    tensor = torch.tensor(values, dtype=torch.float64)
+    work = dist.all_reduce(tensor, group=_host_group, async_op=True)
+
+    def wait() -> list[float]:
+        work.wait()
+        return tensor.tolist()
+
+    return wait
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value, group=_host_group)
+    return values
+
+
+def differs(value: Any) -> bool:
+    """Whether any process has another value."""
+    return any(other != value for other in gather(value))
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Run `function` on the main process, and give all processes its result or refusal."""
+    if size() == 1:
+        return function()
+    try:
+        outcome = function() if is_main() else None
+    except TrainloopError as error:
+        gather(error)
+        raise
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, TrainloopError):
+        raise outcome
+    return outcome  # type: ignore[return-value]
+
+
+@contextmanager
+def sharing_failure() -> Iterator[None]:
+    """When one process fails, the others see only a lost connection. Give them its error."""
+    if size() == 1:
+        yield
+        return
+    store = dist.distributed_c10d._get_default_store()
+    key = f"trainloop/failure/{next(_failure_keys)}"
+    try:
+        yield
+    except Interrupted:
+        raise
+    except BaseException as error:
+        first = own = f"process {rank()} failed: {type(error).__name__}: {error}"
+        with suppress(dist.DistError):  # the store may have gone with the failed process
+            first = store.compare_set(key, "", own).decode()
+        if first != own and isinstance(error, RuntimeError):
+            raise ProcessFailed(first) from None
+        raise

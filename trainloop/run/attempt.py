@@ -1,0 +1,264 @@
+"""One call of `fit`: it restores the run, saves it as it goes, and records how it ended."""
+
+import copy
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainloop import bulk
+from trainloop.checkpoint import format, log_ends, writer
+from trainloop.checkpoint.writer import CheckpointWriter, Written
+from trainloop.config import TrainConfig, is_due
+from trainloop.data.source import Source
+from trainloop.errors import Diverged, Interrupted, SaveError
+from trainloop.hashing import content_hash
+from trainloop.parallel import processes
+from trainloop.reporting.console import Progress, say
+from trainloop.reporting.logs import Logs
+from trainloop.reporting.meter import Meter
+from trainloop.run import changes, messages, resume, runtime
+from trainloop.run.evaluation import EvaluationGuard
+from trainloop.run.opening import Opening
+from trainloop.run.plan import Plan, check_space
+from trainloop.state import RunState
+from trainloop.tracking.parts import Parts
+from trainloop.tracking.tracker import Tracker
+
+
+class Attempt:
+    """A run takes one attempt for each time that it is started. This is the one under way.
+
+    The constructor and `read_checkpoint` may refuse the resume, and change nothing. `begin` is the
+    first to touch the state or the folder. Once `finish` has returned, the state is on disk.
+    All processes make the same calls, and only the main one writes.
+    """
+
+    def __init__(
+        self,
+        opening: Opening,
+        plan: Plan,
+        tracker: Tracker,
+        parts: Parts,
+        state: RunState,
+        data: Source,
+        meter: Meter,
+        logs: Logs,
+    ) -> None:
+        self.tracker, self.parts = tracker, parts
+        self._opening, self._plan = opening, plan
+        self._config, self._signals, self._folder = opening.config, opening.signals, opening.folder
+        self._state, self._data, self._meter, self._logs = state, data, meter, logs
+
+        # What each manifest says of the run, and how that differs from the checkpoint's.
+        description = changes.Description(
+            settings=plan.settings | tracker.settings,
+            origin=tracker.origin,
+            environment=runtime.describe(self._config, tracker.device, parts.modules.values()),
+        )
+        self._comparison = processes.on_main(
+            lambda: changes.compare(opening, description, state, tracker.is_left_out)
+        )
+        self._description = changes.with_first_weights(description, opening)
+
+        self.progress = Progress("step", plan.total_steps)
+        self.evaluation_guard = EvaluationGuard(self._signals, self._folder, tracker, state, meter)
+        self._writer = None
+        if self._folder and processes.is_main():
+            self._writer = CheckpointWriter(self._folder, self._config)
+        # The newest checkpoint on disk, and how far the newest one that was begun has got.
+        checkpoint = opening.checkpoint
+        self._newest = checkpoint and Written(checkpoint.path, checkpoint.manifest["digest"])
+        self._saved_progress = checkpoint and checkpoint.progress
+        self._has_stepped = False
+        self._is_in_history = False
+        self._overdue_batch = plan.overdue_batch
+
+    # Resuming.
+
+    def read_checkpoint(self) -> resume.Saved | None:
+        """None for a new run, and for one that goes on from memory."""
+        checkpoint, allowed = self._opening.checkpoint, self._opening.request.allowed
+        return checkpoint and resume.read(checkpoint, allowed, self.tracker.device)
+
+    def begin(self, saved: resume.Saved | None) -> None:
+        """Put the state, the data and the folder back to where the checkpoint saw them."""
+        state, data = self._state, self._data
+        if saved:
+            resume.restore(saved, self._comparison.changes, self.tracker, state, data, self._meter)
+        state.batches_per_step = self._plan.batches_per_step
+        state.finished = state.is_finished(self._config)
+        device = self.tracker.device.type
+        messages.say_opening(self._opening, self._plan, self._comparison, state, data, device)
+        if not self.should_stop():
+            resume.seek(data, state, self._signals, self._opening.request.allowed)
+        processes.on_main(self._rewind_folder)
+        self.progress.start(state.step)
+        self._meter.restart_clock()
+
+    def _rewind_folder(self) -> None:
+        folder, state, checkpoint = self._folder, self._state, self._opening.checkpoint
+        if folder is None:
+            return
+        aside = folder.rewind_to(checkpoint)
+        if aside:
+            say(f"What came after this point is kept in {aside}.")
+        if state.best and "best" not in folder.pointers():
+            say(f"The best checkpoint so far, of step {state.best['step']}, is gone.")
+        if state.finished and folder.history.status == "finished" and not aside:
+            return  # starting a finished run again leaves no trace
+        details = {"from": checkpoint and checkpoint.path.name, "changes": self._comparison.changes}
+        folder.history.add("running", step=state.step, **details, **self._opening.request.summary())
+        self._is_in_history = True
+        self._logs.open(log_ends.paths(folder.path))
+
+    # Between the steps.
+
+    def note_step(self) -> None:
+        """Show the progress, and look early for what would otherwise go wrong late."""
+        state = self._state
+        self.progress.move_to(state.step)
+        if self._folder and not self._has_stepped:
+            # A rehearsal, to find what cannot be saved now and not after an hour.
+            size = self._capture().nbytes
+            check_space(self._folder.path, self._config, state, self._plan, size)
+        self._has_stepped = True
+        # The length is asked for again, since a curriculum may have added data.
+        if state.batch > self._overdue_batch and state.batch > 2 * (self._data.length or 0):
+            say("The loader is far past its length. If it is endless, set train.max_steps.")
+            self._overdue_batch = math.inf
+
+    def request_stop(self) -> None:
+        self._signals.stop_requested = True
+
+    def agree_on_stopping(self) -> None:
+        """Learn of signals, clocks and `request_stop` on any process."""
+        self._state.stop_requested |= self._signals.agree()
+
+    def should_stop(self) -> bool:
+        state, stop_at_step = self._state, self._config.stop_at_step
+        is_paused = stop_at_step is not None and state.step >= stop_at_step
+        return state.finished or is_paused or self._signals.reason is not None
+
+    # Saving.
+
+    def save_if_due(self) -> None:
+        """Hand the state to the writer. It returns when training may change the state again."""
+        state, signals = self._state, self._signals
+        self._collect_save(wait=False)
+        if self._folder is None or self._saved_progress == state.progress:
+            return
+        if names := _names_due(state, self._config):
+            self._save(names, is_safety=False)
+        elif signals.reason or signals.is_safety_save_due:
+            suffix = "_unevaluated" if state.evaluation_cut else ""
+            self._save([f"step_{state.step}{suffix}"], is_safety=True)
+
+    def _save(self, names: list[str], is_safety: bool) -> None:
+        state = self._state
+        state.name_best_checkpoint(names[0])
+        self._meter.settle()  # which raises if a loss was not finite
+        self._collect_save(wait=True)
+        encoded = self._capture()
+        if self._writer and self._folder:
+            if state.evaluation_cut:
+                ends = self.evaluation_guard.log_ends_before
+            else:
+                ends = log_ends.measure(self._folder.path)
+            manifest = {
+                "names": names,
+                "state": copy.deepcopy(state.to_json()),
+                "logs": {"marks": ends, "means": copy.deepcopy(self._meter.means)},
+                **self._description._asdict(),
+            }
+            self._writer.start(manifest, encoded, self.parts.trained_tensors(), is_safety)
+        self._saved_progress = state.progress
+        self._signals.restart_save_clock()
+
+    @bulk.collector_paused()
+    def _capture(self) -> format.Encoded:
+        """The whole training state, on the main process. It still refers to the live tensors."""
+        captured = self.tracker.capture(
+            strict=self._folder is not None,
+            save_frozen=self._config.save_frozen,
+            with_weights=processes.is_main(),
+            copy_attributes=processes.size() > 1,  # to send them to the main process
+        )
+        (own,) = captured.processes
+        own["data"] = self._data.state_dict()
+        if processes.size() > 1 and processes.differs(content_hash(own)):
+            captured.processes = processes.gather(own)
+        return format.encode(captured, self._state)
+
+    def wait_for_save(self) -> None:
+        processes.on_main(lambda: self._collect_save(wait=True))
+
+    def _collect_save(self, wait: bool) -> None:
+        """Take note of a save that has ended. Its error, if any, is raised here."""
+        if self._writer and self._folder and (written := self._writer.collect(wait)):
+            self._newest = written
+            if self._folder.has_set_aside(written.path.name, written.digest):
+                say(f"{written.path} reproduced the earlier run bit for bit.")
+
+    # Ending.
+
+    def finish(self) -> None:
+        """Wait until the last checkpoint is on disk, and say where the run stands."""
+        state = self._state
+        self._meter.settle()
+        path, state.digest = self._final_checkpoint()
+        self._add_to_history("finished" if state.finished else "paused", digest=state.digest)
+        messages.say_closing(state, path, self._signals.reason)
+
+    def _final_checkpoint(self) -> tuple[Path | None, str]:
+        """Where the present state is saved, if anywhere, and its digest."""
+        self.wait_for_save()
+        newest = processes.gather(self._newest)[0]
+        if newest and self._saved_progress == self._state.progress:
+            return newest.path, newest.digest
+        encoded, trained = self._capture(), self.parts.trained_tensors()
+        return None, processes.on_main(lambda: writer.digest_of(encoded, trained, self._state.step))
+
+    def raise_if_interrupted(self) -> None:
+        """So that the code after `fit` never takes a half-trained model for a finished one."""
+        if self._signals.reason and not self._state.finished:
+            raise Interrupted(self._signals.exit_status)
+
+    def close(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """Ends every attempt that has begun, with the error that ended it, if any."""
+        is_second_ctrl_c = kind is KeyboardInterrupt
+        if isinstance(error, Diverged):
+            error.add_note(
+                "Nothing from that step on was saved. Try a lower learning rate or "
+                "train.clip_grad_norm, with --allow-change or --restart."
+            )
+        try:
+            self.progress.close()
+            if self._writer:
+                self._writer.close(cancel=is_second_ctrl_c)
+        finally:  # the wait for the writer may be interrupted too
+            self._logs.close()
+            with suppress(SaveError):  # the first error is the one to report
+                self._add_to_history("paused" if is_second_ctrl_c else "failed", error=repr(error))
+
+    def _add_to_history(self, status: str, **details: Any) -> None:
+        """Record how this attempt ended, once, and only if its start was recorded."""
+        if self._is_in_history and self._folder:
+            self._is_in_history = False
+            self._folder.history.add(status, step=self._state.step, **details)
+
+
+def _names_due(state: RunState, config: TrainConfig) -> list[str]:
+    """The names under which this step is to be kept: its folder's, and then a link's."""
+    if state.evaluation_cut:
+        return []
+    is_epoch_end = state.batch == 0
+    by_epoch, by_step = f"epoch_{state.epoch - 1}", f"step_{state.step}"
+    names = []
+    if is_epoch_end and is_due(state.epoch, config.save_every_epochs):
+        names.append(by_epoch)
+    if is_due(state.step, config.save_every_steps) or state.step == config.stop_at_step:
+        names.append(by_step)
+    if not names and (state.finished or state.is_best_step):
+        names.append(by_epoch if is_epoch_end else by_step)
+    return names

@@ -1,0 +1,24 @@
+"""The seam through which `verify` shortens a run and watches it."""
+
+from typing import Any
+
+from trainloop.config import TrainConfig
+from trainloop.tracking.tracker import Tracker
+
+
+class Observer:
+    """The loop tells it of each step. This one, which an ordinary run has, does nothing."""
+
+    # Epochs and evaluations end after so many steps. None leaves them whole.
+    steps_per_epoch: int | None = None
+    steps_per_evaluation: int | None = None
+
+    def adjust(self, config: TrainConfig) -> TrainConfig:
+        """The settings to run with, in place of the user's."""
+        return config
+
+    def see_batches(self, batches: list[Any]) -> None:
+        """Gets this process's batches, before the step that trains on them."""
+
+    def see_state(self, tracker: Tracker) -> None:
+        """Called wherever the run could stop: before its first step, and after each one."""

@@ -1,0 +1,135 @@
+"""Brings the state and the data to where a checkpoint was: `read`, `restore`, then `seek`."""
+
+import copy
+from collections.abc import Collection
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+
+from trainloop.checkpoint import format
+from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.manifest import Manifest
+from trainloop.data.source import Position, Source
+from trainloop.errors import Interrupted, ResumeError
+from trainloop.hashing import content_hash
+from trainloop.parallel import processes
+from trainloop.reporting.console import Progress, say
+from trainloop.reporting.meter import Means, Meter, parse_means
+from trainloop.run.signals import Signals
+from trainloop.state import RunState
+from trainloop.tracking import settings
+from trainloop.tracking.captured import Captured, join
+from trainloop.tracking.settings import Changes
+from trainloop.tracking.tracker import Tracker
+
+# After a change to one of these, the saved state of the sampler or stream fits no longer.
+_OTHER_PIPELINE = ("data.", "loader.sampler", "loader.processes", "loader.num_workers")
+
+
+class Saved(NamedTuple):
+    """A checkpoint that has been read and found usable, as this process sees it."""
+
+    manifest: Manifest
+    captured: Captured
+    means: Means
+    # This process's entry in `captured.processes`.
+    own: dict[str, Any]
+    # What each process had for itself, and starts anew since their number has changed.
+    started_anew: set[str]
+
+
+def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device) -> Saved:
+    """Anything that is wrong with the checkpoint is raised here, before any state is touched."""
+    # The optimizer keeps its tensors. For another device they are copied straight from the file.
+    captured = format.read(checkpoint, optimizers="copied" if device.type == "cpu" else "mapped")
+    manifest = checkpoint.manifest
+    before, now = manifest["environment"]["processes"], processes.size()
+    with format.malformed_as_damage(checkpoint):
+        means = parse_means(manifest["logs"]["means"])
+        if before == now:
+            return Saved(manifest, captured, means, captured.of_process(processes.rank()), set())
+        per_process = _per_process_names(captured.processes)
+    if refused := sorted(name for name in per_process if not settings.is_allowed(name, allowed)):
+        raise ResumeError(
+            f"{checkpoint.path} was saved by {before} processes and there are {now} now, but each "
+            f"process had its own {', '.join(refused)}. Use {before} again, or start that state "
+            f"anew with {settings.as_flags(refused)}."
+        )
+    return Saved(manifest, captured, means, captured.of_process(0), per_process)
+
+
+def _per_process_names(entries: list[dict[str, Any]]) -> set[str]:
+    """The paths of the attributes on which the processes did not agree."""
+    first, *others = (
+        {(key, content_hash(value)) for key, value in own["trainer"].items()} for own in entries
+    )
+    names = {join("trainer", key) for other in others for key, _ in other ^ first}
+    # Each process has its own named generators, even where only one process saved them.
+    if entries[0]["rng"].content:
+        names.add("rng")
+    return names
+
+
+def restore(
+    saved: Saved, changes: Changes, tracker: Tracker, state: RunState, data: Source, meter: Meter
+) -> None:
+    """Take on the saved state. Where a change was allowed, the new value stays."""
+    old_values = {key: old for key, (old, _) in changes.items()}
+    tracker.restore(saved.captured, saved.own, old_values | dict.fromkeys(saved.started_anew))
+    meter.load(saved.means)
+    state.load_json(copy.deepcopy(saved.manifest["state"]))
+    if any(key.startswith(("train.monitor", "eval_")) for key in changes):
+        state.forget_scores()
+    if not any(key.startswith(_OTHER_PIPELINE) for key in changes):
+        data.load_state_dict(copy.deepcopy(saved.own["data"]))
+
+    reordering = [key for key in changes if _changes_order(key, data)]
+    if reordering == ["loader.batch_size"] and not data.drop_last:
+        old_size = old_values["loader.batch_size"]
+        _move_to(data.convert_position(state.batch, old_size), data, state)
+    elif reordering:
+        _move_to(0, data, state)
+
+
+def _changes_order(key: str, data: Source) -> bool:
+    """Whether the saved position in the epoch means something else after a change to `key`."""
+    if key == "train.batches_per_step":
+        return data.drop_last  # the epoch may then end before the saved position
+    if key.startswith("loader.collate_fn"):
+        return False
+    return key.startswith(("data.", "loader.", "train.seed"))
+
+
+def _move_to(batch: int, data: Source, state: RunState) -> None:
+    data.abandon_epoch()
+    if state.is_inside_epoch:
+        state.batch = batch
+        if batch == 0:
+            say(f"The data or its order has changed, so epoch {state.epoch} starts anew.")
+
+
+def seek(data: Source, state: RunState, signals: Signals, allowed: Collection[str]) -> None:
+    """Open the epoch now, so that data that is not where it was is refused before any step."""
+    if not state.is_inside_epoch:
+        return
+    progress, own_problem = Progress("skipped batch", state.batch), None
+
+    def on_skip(done: int) -> None:
+        progress.move_to(done * (processes.size() if data.shards_itself else 1))
+        # Several processes skip at their own pace, so they could not agree on stopping here.
+        if processes.size() == 1 and signals.is_signalled():
+            say("Stopped while skipping to the saved position. Nothing has changed.")
+            raise Interrupted(signals.exit_status)
+
+    with closing(progress):
+        progress.start(0)
+        try:
+            data.seek(Position.of(state), state.batches_per_step, on_skip)
+        except ResumeError as error:
+            own_problem = error
+    problems = [problem for problem in processes.gather(own_problem) if problem]
+    if problems and "data" not in allowed:
+        raise problems[0]
+    if problems:
+        _move_to(0, data, state)
