@@ -514,7 +514,7 @@ class Trainer:
     def __may_draw_in_update(self) -> bool:
         """torch's own optimizers draw no random numbers, but any other code may."""
         is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
-        return not is_torchs or any(map(self.__is_overridden, ("train_step", "optimizer_step")))
+        return not is_torchs or self.__is_overridden("train_step")
 
     def __is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]

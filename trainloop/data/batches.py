@@ -12,6 +12,8 @@ from torch import Tensor
 from trainloop.errors import UsageError
 
 IGNORED_LABEL = -100
+# Each step checks against these several times, and the check against Mapping alone is slow.
+_MAPPINGS = (dict, Mapping)
 _HOST = torch.device("cpu")
 # With class weights, these losses divide by the sum of the labels' weights and not by their count.
 _CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
@@ -21,7 +23,7 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """The same structure with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         mapped.update({key: map_tensors(item, function) for key, item in value.items()})
         return mapped
@@ -49,7 +51,7 @@ def count_samples(batch: Any) -> int:
     """The first dimension of the batch's first array, or else its length."""
     if (array := _first_array(batch)) is not None:
         return array.shape[0]
-    if isinstance(batch, Mapping):
+    if isinstance(batch, _MAPPINGS):
         batch = next(iter(batch.values()), ())
     return len(batch) if isinstance(batch, list | tuple) else 1
 
@@ -60,7 +62,7 @@ def _first_array(value: Any) -> Any:
     items: Any = ()
     if isinstance(value, list | tuple):
         items = value
-    elif isinstance(value, Mapping):
+    elif isinstance(value, _MAPPINGS):
         items = value.values()
     elif dataclasses.is_dataclass(value):
         items = [getattr(value, field.name) for field in dataclasses.fields(value)]
@@ -71,12 +73,12 @@ def _first_array(value: Any) -> Any:
 
 
 def is_pair(batch: Any) -> bool:
-    return isinstance(batch, list | tuple) and len(batch) == 2
+    return isinstance(batch, (list, tuple)) and len(batch) == 2
 
 
 def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
     """The denominator of the batch's mean loss: its labelled tokens, or its samples."""
-    is_mapping, labels = isinstance(batch, Mapping), None
+    is_mapping, labels = isinstance(batch, _MAPPINGS), None
     if is_mapping:
         labels = batch.get("labels")
     elif is_pair(batch):
@@ -89,6 +91,9 @@ def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
     options = getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
     ignored = options.get("ignore_index", IGNORED_LABEL)
     class_weights = options.get("_buffers", options).get("weight")
+    if class_weights is None and labels.ndim == 1:  # NumPy would add 2% to a tiny model's step
+        listed = labels.tolist()
+        return len(listed) - listed.count(ignored)
     values = labels.numpy(force=True)
     counted = values != ignored
     if class_weights is not None and _name_of(loss_fn) in _CLASS_WEIGHTED:
@@ -110,9 +115,9 @@ def _is_causal(model: Any) -> bool:
 def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:
     if is_pair(batch) and loss_fn is not None:
         return loss_fn(model(batch[0]), batch[1])
-    if isinstance(batch, Mapping):
+    if isinstance(batch, _MAPPINGS):
         output = model(**batch)
-        if isinstance(output, Mapping):
+        if isinstance(output, _MAPPINGS):
             loss = output.get("loss")
         else:
             loss = getattr(output, "loss", output)

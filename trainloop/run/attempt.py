@@ -253,12 +253,11 @@ def _names_due(state: RunState, config: TrainConfig) -> list[str]:
     if state.evaluation_cut:
         return []
     is_epoch_end = state.batch == 0
-    by_epoch, by_step = f"epoch_{state.epoch - 1}", f"step_{state.step}"
     names = []
     if is_epoch_end and is_due(state.epoch, config.save_every_epochs):
-        names.append(by_epoch)
+        names.append(f"epoch_{state.epoch - 1}")
     if is_due(state.step, config.save_every_steps) or state.step == config.stop_at_step:
-        names.append(by_step)
+        names.append(f"step_{state.step}")
     if not names and (state.finished or state.is_best_step):
-        names.append(by_epoch if is_epoch_end else by_step)
+        names.append(f"epoch_{state.epoch - 1}" if is_epoch_end else f"step_{state.step}")
     return names

@@ -45,6 +45,10 @@ class Signals:
     def agree(self) -> bool:
         """Update the flags from all processes. Returns whether any has `stop_requested`."""
         now = clock()
+        is_quiet = not self._received and now < min(self._deadline, self._next_save)
+        if is_quiet and processes.size() == 1:
+            self.is_safety_save_due = False
+            return self.stop_requested
         own_reasons = [number in self._received for number in STOP_SIGNALS]
         own_reasons.append(now >= self._deadline)
         own = [now >= self._next_save, self.stop_requested, *own_reasons]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -97,14 +97,16 @@ class Update:
         if place or self._has_run_backward:  # the step begins with the first batch's seed
             self._state.rng.use("model", self._numbers[place])
 
-    @contextmanager
-    def equal_draws(self, may_draw: bool) -> Iterator[None]:
+    def equal_draws(self, may_draw: bool) -> AbstractContextManager[None]:
         """All processes draw the same numbers in here, so a random update keeps them equal."""
-        # Seeding twice would take a twentieth of a tiny model's step, so it is done only if needed.
+        # Seeding would add a twentieth to a tiny model's step, so it is done only if needed.
         is_needed = may_draw or self._parallel.exchanges_gradients
-        if self._is_drawing_equally or not is_needed:
-            yield
-            return
+        return (
+            self._update_stream() if is_needed and not self._is_drawing_equally else nullcontext()
+        )
+
+    @contextmanager
+    def _update_stream(self) -> Iterator[None]:
         rng = self._state.rng
         self._is_drawing_equally = True
         rng.use("update", self._state.step, part=self._optimizer_steps)
@@ -133,13 +135,14 @@ class Update:
         if not needs_finishing or optimizer in self._finished:
             return
         self._finished.add(optimizer)
-        if not self._has_run_backward and _gradients(optimizer):
+        parameters = parameters_of(optimizer)
+        if not self._has_run_backward and _gradients(parameters):
             raise UsageError(
                 "call self.backward(loss), not loss.backward(): it scales the loss for fp16 and "
                 "weights it across processes"
             )
-        self._parallel.sum_gradients(parameters_of(optimizer))
-        if self._scaler and (gradients := _gradients(optimizer)):
+        self._parallel.sum_gradients(parameters)
+        if self._scaler and (gradients := _gradients(parameters)):
             torch._foreach_mul_(gradients, 1 / self._scaler.scale)
 
     def is_overflow(self, norm: Tensor | None) -> bool:
@@ -164,22 +167,23 @@ class Update:
 
 def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
     """Returns the gradients' norm before clipping, or None if there are no gradients."""
-    gradients = _gradients(optimizer)
+    parameters = parameters_of(optimizer)
+    gradients = _gradients(parameters)
     if not gradients:
         return None
     # torch's `get_total_norm` sorts the gradients by dtype, which gives a model of mixed dtypes
     # other bits than its earlier checkpoints were trained with.
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     if max_norm is not None:
-        nn.utils.clip_grads_with_norm_(parameters_of(optimizer), max_norm, norm)
-        _gradients(optimizer)  # torch leaves a sparse one marked as not coalesced
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        _gradients(parameters)  # torch leaves a sparse one marked as not coalesced
     return norm
 
 
-def _gradients(optimizer: Optimizer) -> list[Tensor]:
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
     """As dense tensors that can be changed in place. A sparse gradient is coalesced for that."""
     gradients = []
-    for parameter in parameters_of(optimizer):
+    for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             if gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
