@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import BertConfig, BertForSequenceClassification
 
-from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
+from trainloop import SeededLoader, TrainConfig, Trainer, bulk, seed_everything
 
 ROUNDS = 5
 
@@ -125,9 +125,19 @@ def save():
         started = dcp.async_save(dcp_state(trainer), checkpoint_id="peer", async_stager=stager)
         return getattr(started, "upload_completion", started)
 
+    copies = []
+
+    def copy_only():
+        """The least that any pause can take: the same bytes, to memory that is ready."""
+        state = [one for own in trainer.optimizer.state.values() for one in own.values()]
+        live = [one.detach() for one in (*trainer.model.parameters(), *state)]
+        copies[:] = copies or [torch.empty_like(one) for one in live]
+        bulk.copy(zip(copies, live, strict=True))
+
     pauses, lost, size, first = rotate(
         trainer,
         3 * ROUNDS,
+        copy_only=copy_only,
         dcp=with_dcp,
         accelerate=lambda: accelerator.save_state("peer") and None,
     )
