@@ -9,6 +9,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from trainloop.errors import UsageError
 
+# Any other number must be above 0.
+_MAY_BE_ZERO = ("seed", "stop_at_step")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
@@ -75,7 +78,7 @@ class TrainConfig:
             key = f"train.{field.name}"
             value = conform(key, getattr(self, field.name), field.type)
             if type(value) in (int, float):
-                _check_sign(key, value, may_be_zero=field.name in ("seed", "stop_at_step"))
+                _check_sign(key, value, may_be_zero=field.name in _MAY_BE_ZERO)
             object.__setattr__(self, field.name, value)
         if self.epochs is None and self.max_steps is None:
             raise UsageError("the run has no length: set train.epochs or train.max_steps")
@@ -106,10 +109,6 @@ def url_scheme(path: str | Path | None) -> str | None:
     # One slash is enough, since that is what `Path` makes of two.
     match = re.match(r"([A-Za-z][\w+.:-]+):/", str(path))
     return match[1] if match else None
-
-
-def is_due(count: int, every: int | None) -> bool:
-    return every is not None and count % every == 0
 
 
 _TYPE_NAMES = {

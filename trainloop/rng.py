@@ -1,6 +1,6 @@
 """Randomness as a function of position.
 
-The derivations here are part of the checkpoint format: changing one changes every run.
+The derivations here are substream of the checkpoint format: changing one changes every run.
 """
 
 import random
@@ -64,11 +64,11 @@ class RngStreams:
         self.generators: dict[str, torch.Generator] = {}
         self._streams: dict[tuple[str, int], SeedStream] = {}
 
-    def use(self, name: str, counter: int, part: int = 0) -> None:
-        """Set the global generators from a stream. `part` tells apart several uses in one step."""
-        if (name, part) not in self._streams:
-            self._streams[name, part] = SeedStream(self.seed, name, part)
-        self._streams[name, part].use(counter)
+    def use(self, name: str, counter: int, substream: int = 0) -> None:
+        """Seed the global generators from a stream. Each use in a step has its own substream."""
+        if (name, substream) not in self._streams:
+            self._streams[name, substream] = SeedStream(self.seed, name, substream)
+        self._streams[name, substream].use(counter)
 
     def generator(self, name: str, device: torch.device | str = "cpu") -> torch.Generator:
         """A generator that is seeded by its name, and saved. Each process has its own."""
@@ -78,7 +78,7 @@ class RngStreams:
         return self.generators[name]
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """Take back every draw, so that evaluating or logging more often changes nothing."""
         states = {name: generator.get_state() for name, generator in self.generators.items()}
         try:

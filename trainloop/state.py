@@ -4,8 +4,12 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from trainloop.config import TrainConfig, is_due
+from trainloop.config import TrainConfig
 from trainloop.rng import RngStreams
+
+
+def is_due(count: int, every: int | None) -> bool:
+    return every is not None and count % every == 0
 
 
 @dataclass
@@ -52,8 +56,8 @@ class RunState:
         return self.epoch - 1 if self.batch == 0 else self.epoch
 
     @property
-    def progress(self) -> tuple[int, bool]:
-        """Orders the places where a run can be saved: a cut evaluation comes before a whole one."""
+    def save_point(self) -> tuple[int, bool]:
+        """The step, and whether its evaluation is complete. A later checkpoint's is greater."""
         return self.step, not self.evaluation_cut
 
     @property
@@ -71,7 +75,7 @@ class RunState:
         return {f"eval/{name}": value for name, value in self.metrics.items()}
 
     def is_evaluation_due(self, config: TrainConfig) -> bool:
-        """By the schedule. The run's last step is evaluated in any case."""
+        """Whether a periodic one is. The run's last step is evaluated in any case."""
         every = config.eval_every_steps
         return is_due(self.step, every) if every else self.epoch_exhausted
 
@@ -102,7 +106,7 @@ class RunState:
         """Move to the start of the next epoch."""
         self.epoch, self.batch, self.epoch_exhausted = self.epoch + 1, 0, False
 
-    def note_score(self, value: float, mode: str, scheduled: bool) -> None:
+    def note_score(self, value: float, mode: str, is_periodic: bool) -> None:
         """Track the monitored metric.
 
         The extra evaluation of a run's last step does not count towards patience, so that
@@ -116,9 +120,9 @@ class RunState:
 
         if beats(self.best["value"] if self.best else None):
             self.best = {"value": value, "step": self.step}
-        if scheduled and beats(self.record):
+        if is_periodic and beats(self.record):
             self.record, self.evaluations_since_record = value, 0
-        elif scheduled:
+        elif is_periodic:
             self.evaluations_since_record += 1
 
     def name_best_checkpoint(self, name_of_this_step: str) -> None:

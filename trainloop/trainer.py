@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainloop import parallel
-from trainloop.config import TrainConfig, is_due
+from trainloop.config import TrainConfig
 from trainloop.data.batches import count_samples, default_loss, default_weight, to_device
 from trainloop.data.loader import is_data_of, open_source
 from trainloop.data.source import Position, Source
@@ -26,7 +26,7 @@ from trainloop.reporting.meter import Meter
 from trainloop.rng import RngStreams
 from trainloop.run import mistakes, runtime, scores
 from trainloop.run.attempt import Attempt
-from trainloop.run.evaluation import EvalSources, eval_mode, visiting
+from trainloop.run.evaluation import EvalSources, borrowing_checkpoint, eval_mode
 from trainloop.run.factories import SchedulerFactory, build_optimizer
 from trainloop.run.observer import Observer
 from trainloop.run.opening import Request, open_run
@@ -38,7 +38,7 @@ from trainloop.run.update import (
     clip_gradients,
     forbid_direct_steps,
 )
-from trainloop.state import RunState
+from trainloop.state import RunState, is_due
 from trainloop.tracking.parts import Parts
 from trainloop.tracking.tracker import Tracker
 
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# Each hook draws its random numbers from a part of its own in the "hooks" stream.
+# Each hook has a substream of its own in the "hooks" stream of random numbers.
 _ON_LOG, _EVAL_METRICS, _ON_EPOCH_END = range(3)
 
 
@@ -101,8 +101,9 @@ class Trainer:
         self.scheduler = self.__scheduler_factory.build(config, self.__data)
         self.__meter = Meter(self.state)
         self.__logs = Logs(self.state)
-        self.__observer = Observer()
 
+        # Only `verify` sets one.
+        self.__observer: Observer | None = None
         # None until this Trainer has trained or been restored.
         self.__tracker: Tracker | None = None
         # An error may have left the state half-way through a step or a restore.
@@ -127,17 +128,17 @@ class Trainer:
 
         Raises:
             Interrupted: A signal or the time limit stopped the run, which is saved.
-            ResumeError: The run cannot go on from the checkpoint. Nothing has changed.
+            ResumeError: The run cannot go on from the checkpoint. Its folder is unchanged.
         """
         with self.__open(Request.of(resume_from, restart, allow_change)) as attempt:
-            # The checkpoint may be from before its step's evaluation.
+            # An evaluation is owed if a signal cut it, or if the run was shortened to this step.
             if self.state.evaluation_cut or self.state.finished:
                 self.__after_step(attempt)
-            self.__observer.see_state(attempt.tracker)
+            self.__show_state(attempt)
             while not attempt.should_stop():
                 self.__step(attempt)
                 self.__after_step(attempt)
-                self.__observer.see_state(attempt.tracker)
+                self.__show_state(attempt)
             attempt.finish()
             self.__is_torn = False
         attempt.raise_if_interrupted()
@@ -157,7 +158,9 @@ class Trainer:
             stack.enter_context(closing(self.__eval_data))
             parts = self.__prepare_parts()
             plan = make_plan(opening, state, data, self.__eval_data, self.eval_loader)
-            mistakes.check_dealing(plan, data, parts, self.__is_overridden("train_step"))
+            mistakes.check_batches_per_process(
+                plan, data, parts, self.__is_overridden("train_step")
+            )
             if not has_trained:
                 self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
             tracker = self.__tracker or self.__start_tracking()
@@ -179,7 +182,7 @@ class Trainer:
 
     def __prepare_parts(self) -> Parts:
         """Move each module on `self` to the device, make the processes agree on it, and compile."""
-        parts = Parts(self, _NOT_STATE)
+        parts = Parts(self, _UNTRACKED_ATTRIBUTES)
         parts.move_to(self.device)
         self.__parallel.prepare(parts.modules, parts.parameters)
         is_compiled = self.model._compiled_call_impl or hasattr(self.model, "_orig_mod")
@@ -194,7 +197,7 @@ class Trainer:
             self,
             self.state.rng.generators,
             self.device,
-            left_out=_NOT_STATE,
+            left_out=_UNTRACKED_ATTRIBUTES,
             is_ignored=lambda value: is_data(value) or self.__logs.is_board(value),
         )
 
@@ -202,9 +205,14 @@ class Trainer:
 
     def __step(self, attempt: Attempt) -> None:
         state = self.state
-        mistakes.check_loader(self.loader, self.__data)
+        if self.loader is not self.__data.loader:
+            raise UsageError(
+                "self.loader cannot be replaced, since a resume would not know of it. Change its "
+                "dataset in on_epoch_end, or start the next phase with allow_change."
+            )
         window = self.__data.take(Position.of(state), state.batches_per_step)
-        self.__observer.see_batches(window.batches)
+        if self.__observer:
+            self.__observer.see_batches(window.batches)
         state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
         weights = [float(self.loss_weight(batch)) for batch in window.batches]
         samples = sum(map(count_samples, window.batches))
@@ -215,7 +223,7 @@ class Trainer:
         try:
             values = self.train_step(list(batches))
             if values is not None:
-                self.log(**mistakes.check_result("train_step", values, Mapping))
+                self.log(**_checked("train_step", values, Mapping))
         finally:
             self.__update = None
         if self.scaler:
@@ -238,17 +246,17 @@ class Trainer:
     def __accumulate(self, batches: list[Any]) -> Tensor | float:
         """Run each batch forward and backward. Returns their weighted mean loss."""
         update, mean = self.__current_update(), None
-        for place, batch in enumerate(batches):
-            weight = self.__weight_of(batch)
+        for index, batch in enumerate(batches):
+            weight = self.__loss_weight_of(batch)
             if not weight:  # a batch without targets, whose mean loss is NaN
                 continue
-            update.seed_for(batch, place)
+            update.seed_for(batch, index)
             with self.autocast():
-                loss = mistakes.check_result("compute_loss", self.compute_loss(batch), Tensor)
+                loss = _checked("compute_loss", self.compute_loss(batch), Tensor)
             self.backward(loss, batch)
             share = loss.detach()
-            if weight != update.own_weight:
-                share = share.float() * (weight / update.own_weight)
+            if weight != update.own_loss_weight:
+                share = share.float() * (weight / update.own_loss_weight)
             mean = share if mean is None else mean + share
         return 0.0 if mean is None else mean
 
@@ -278,7 +286,7 @@ class Trainer:
         `loss` is the mean over `batch`, or by default over all of this process's batches.
         """
         update = self.__current_update()
-        weight = update.own_weight if batch is None else self.__weight_of(batch)
+        weight = update.own_loss_weight if batch is None else self.__loss_weight_of(batch)
         if weight:
             self.__meter.require_finite("loss", loss)
         update.backward(loss, weight)
@@ -301,7 +309,7 @@ class Trainer:
             update.discard_gradients(optimizer)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Make an override of `optimizer_step` begin as the default does, with true gradients."""
+        """Wrap an override of `optimizer_step`, so gradients are summed and unscaled before it."""
         super().__init_subclass__(**kwargs)
         override = cls.optimizer_step
         if override is _DEFAULT_METHODS["optimizer_step"] or hasattr(override, "is_wrapped"):
@@ -324,7 +332,7 @@ class Trainer:
         if optimizer is self.optimizer:
             self.__meter.replace("lr", optimizer.param_groups[0]["lr"])
             if norm is not None:
-                self.__meter.add("grad_norm", norm, self.__current_update().own_weight)
+                self.__meter.add("grad_norm", norm, self.__current_update().own_loss_weight)
 
     def __reevaluate(self, optimizer: Optimizer) -> Tensor:
         """The closure for an optimizer such as LBFGS: the same batches at the current weights."""
@@ -348,14 +356,14 @@ class Trainer:
             self.__log_steps(attempt)
         was_cut = False
         if state.is_evaluation_due(config):
-            was_cut = self.__score(attempt, scheduled=True)
+            was_cut = not self.__score(attempt, is_periodic=True)
         if state.epoch_exhausted and not was_cut:
             self.__end_epoch()
         attempt.agree_on_stopping()
         is_over = state.is_over(config)
-        if is_over and not was_cut:
+        if is_over and not was_cut:  # the last step is logged and evaluated, due or not
             self.__log_steps(attempt)
-            was_cut = self.__score(attempt, scheduled=False)
+            was_cut = not self.__score(attempt, is_periodic=False)
         state.evaluation_cut = was_cut
         state.finished = is_over and not was_cut
         attempt.save_if_due()  # training waits here while the state is copied
@@ -384,23 +392,23 @@ class Trainer:
 
     # Evaluation.
 
-    def __score(self, attempt: Attempt, scheduled: bool) -> bool:
-        """Evaluate this step, once. Returns whether a signal cut that short."""
+    def __score(self, attempt: Attempt, is_periodic: bool) -> bool:
+        """Evaluate this step, unless that is done. Returns False if a signal cut it short."""
         state, config = self.state, self.config
         if self.eval_loader is None or state.evaluated_step == state.step:
-            return False
-        with attempt.evaluation_guard.abandonable():
-            metrics = self.evaluate()
-        if attempt.evaluation_guard.was_abandoned:
             return True
+        with attempt.evaluation_guard.cuttable():
+            metrics = self.evaluate()
+        if attempt.evaluation_guard.was_cut:
+            return False
         state.metrics, state.evaluated_step = scores.as_numbers(metrics), state.step
         if config.monitor:
             score = scores.monitored(state.metrics, config.monitor)
-            state.note_score(score, config.monitor_mode, scheduled)
-            if scheduled and isinstance(self.scheduler, ReduceLROnPlateau):
+            state.note_score(score, config.monitor_mode, is_periodic)
+            if is_periodic and isinstance(self.scheduler, ReduceLROnPlateau):
                 self.scheduler.step(score)
         self.__write_row(state.logged_metrics())
-        return False
+        return True
 
     def evaluate(
         self, loader: Any = None, checkpoint: str | Path | None = None
@@ -421,9 +429,9 @@ class Trainer:
                 if self.__attempt:
                     self.__attempt.wait_for_save()  # it may be writing that very checkpoint
                 tracker = self.__tracker or self.__start_tracking()
-                stack.enter_context(visiting(checkpoint, tracker, self.state))
-            stack.enter_context(self.state.rng.undone())
-            stack.enter_context(eval_mode(Parts(self, _NOT_STATE).modules.values()))
+                stack.enter_context(borrowing_checkpoint(checkpoint, tracker, self.state))
+            stack.enter_context(self.state.rng.preserved())
+            stack.enter_context(eval_mode(Parts(self, _UNTRACKED_ATTRIBUTES).modules.values()))
             loaders = self.eval_loader if loader is None else loader
             is_recurring = self.__attempt is not None and loader is None
             sources = self.__eval_data.open(loaders, self.config.seed, keep_open=is_recurring)
@@ -431,7 +439,9 @@ class Trainer:
             metrics: dict[str, float] = {}
             for prefix, source in stack.enter_context(sources).items():
                 outputs = self.__eval_pass(source)
-                if outputs is None:  # no exception, so that an override's own clean-up still runs
+                if outputs is None:
+                    # A signal cut it short, and the loop discards the result. Any key gives NaN,
+                    # so that an override of this method runs to its end and cleans up.
                     return defaultdict(lambda: math.nan)
                 self.state.rng.use("hooks", self.state.step, _EVAL_METRICS)
                 metrics |= scores.as_numbers(self.eval_metrics(outputs), prefix)
@@ -447,9 +457,9 @@ class Trainer:
                     weight = float(self.loss_weight(batch))
                     with self.autocast():
                         values = self.eval_step(to_device(batch, self.device))
-                    mistakes.check_result("eval_step", values, Mapping)
+                    _checked("eval_step", values, Mapping)
                     own.append(scores.keep(number, weight, values))
-                if not window.is_last and attempt and attempt.evaluation_guard.should_abandon():
+                if not window.is_last and attempt and attempt.evaluation_guard.should_cut():
                     return None
         return scores.combine(own)
 
@@ -465,14 +475,15 @@ class Trainer:
 
         An override gets the single numbers from `super()`, and adds its own, such as F1.
         """
-        # Without an override, a per-sample value is passed on to be refused, and does not vanish.
-        return scores.single_numbers(outputs) if self.__is_overridden("eval_metrics") else outputs
+        if self.__is_overridden("eval_metrics"):
+            return scores.single_numbers(outputs)
+        return outputs  # nothing reduces a per-sample value, so `evaluate` must raise on it
 
     # Logging.
 
     def log(self, **values: Any) -> None:
         """Add numbers to the next row, averaged since the last one. It causes no device sync."""
-        weight = self.__update.own_weight if self.__update else None
+        weight = self.__update.own_loss_weight if self.__update else None
         for name, value in values.items():
             self.__meter.add(name, value, weight)
 
@@ -496,7 +507,7 @@ class Trainer:
         row.update(position)  # a logged value that is called "step" must not replace it
         self.__logs.add_row(row)
         if processes.is_main() and self.__is_overridden("on_log"):
-            with state.rng.undone():
+            with state.rng.preserved():
                 state.rng.use("hooks", state.step, _ON_LOG)
                 self.on_log(row)
 
@@ -507,8 +518,8 @@ class Trainer:
             raise UsageError("backward and optimizer_step work only inside train_step")
         return self.__update
 
-    def __weight_of(self, batch: Any) -> float:
-        weight = self.__current_update().weight_of(batch)
+    def __loss_weight_of(self, batch: Any) -> float:
+        weight = self.__current_update().loss_weight_of(batch)
         return self.loss_weight(batch) if weight is None else weight
 
     def __may_draw_in_update(self) -> bool:
@@ -520,16 +531,26 @@ class Trainer:
         return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]
 
     def _observe(self, observer: Observer) -> None:
-        """The seam for `verify`. It is called on the class, so a subclass may use this name too."""
+        """`verify` calls `Trainer._observe(trainer, ...)`, so a subclass may use this name too."""
         self.__observer = observer
         self.config = observer.adjust(self.config)
         self.__data.step_limit = observer.steps_per_epoch
         self.__eval_data.step_limit = observer.steps_per_evaluation
 
+    def __show_state(self, attempt: Attempt) -> None:
+        if self.__observer:
+            self.__observer.see_state(attempt.tracker)
+
+
+def _checked(method: str, result: Any, kind: type) -> Any:
+    if not isinstance(result, kind):
+        raise UsageError(f"{method} must return a {kind.__name__}, not {type(result).__name__}")
+    return result
+
 
 _DEFAULT_METHODS = dict(vars(Trainer))
-# The attributes that the tracker passes over. A checkpoint has what it needs of them elsewhere.
-_NOT_STATE = (
+# The tracker passes over these. The manifest and the source save what a resume needs of them.
+_UNTRACKED_ATTRIBUTES = (
     "config",
     "device",
     "state",

@@ -1,4 +1,4 @@
-"""Every call that changes a run's folder. What these have done survives a power cut."""
+"""File operations for a run's folder. Once one has returned, its work survives a power cut."""
 
 import errno
 import fcntl

@@ -32,8 +32,8 @@ class Checkpoint(NamedTuple):
         return str(self.manifest["names"][0])
 
     @property
-    def progress(self) -> tuple[int, bool]:
-        """As `RunState.progress`: a later checkpoint's is greater."""
+    def save_point(self) -> tuple[int, bool]:
+        """As `RunState.save_point`: a later checkpoint's is greater."""
         state = self.manifest["state"]
         return state["step"], not state["evaluation_cut"]
 
@@ -66,10 +66,10 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
 
 
 class RunFolder:
-    """After a kill or a power cut at any moment, each checkpoint that has a name here is whole.
+    """After a kill or a power cut at any moment, each checkpoint that has a manifest is whole.
 
-    An old checkpoint goes only once a newer one is on disk. Going back deletes nothing: what came
-    later moves to `aside/N`. Only the process that holds the folder's lock may change it.
+    An old checkpoint goes only once a newer one is on disk. Going back deletes no checkpoint: the
+    later ones move to `aside/N`. Only the process that holds the folder's lock may change it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -97,7 +97,7 @@ class RunFolder:
         def rank(name: str) -> tuple[float, bool, bool]:
             path = self.path / name
             with suppress(DamagedCheckpoint):
-                return *Checkpoint(path, manifest.read(path)).progress, path.is_symlink()
+                return *Checkpoint(path, manifest.read(path)).save_point, path.is_symlink()
             return float("inf"), True, path.is_symlink()
 
         return sorted(names, key=rank)
@@ -111,7 +111,7 @@ class RunFolder:
         kinds = self.names_by_kind()
         problems: dict[str, str] = {}
         while candidates := self._newest_of_each(kinds, problems):
-            newest = max(candidates, key=lambda candidate: candidate.progress)
+            newest = max(candidates, key=lambda candidate: candidate.save_point)
             try:
                 manifest.verify(newest.path)
             except DamagedCheckpoint as error:
@@ -174,7 +174,8 @@ class RunFolder:
         if not target.is_dir():
             files.move(staged.path, target)
             return
-        # The user's hook has put files of its own there. Ours join them, the manifest last.
+        # The user's hook has put files of its own there. Ours join them, the manifest last,
+        # so that a kill half-way leaves a folder that a resume takes for damaged and passes over.
         for name in (*staged.manifest["files"], MANIFEST):
             if (target / name).exists():
                 raise FileExistsError(errno.EEXIST, f"{target / name} is in the way")
@@ -241,12 +242,12 @@ class RunFolder:
                     files.point(self.path / name, None)
                 return aside
             home = start.path.resolve()
-            is_own = home == self.path.resolve() / start.name
+            is_here = home == self.path.resolve() / start.name
             # Copied first, since `start` may be among what is about to move.
-            copies = [] if is_own else self._stage_copies(start)
-            aside = self._set_aside(after=start if is_own else None)
+            copies = [] if is_here else self._stage_copies(start)
+            aside = self._set_aside(after=start if is_here else None)
             ends = start.manifest["logs"]["marks"]
-            log_ends.rewind(self.path, ends, source=self.path if is_own else home.parent)
+            log_ends.rewind(self.path, ends, source=self.path if is_here else home.parent)
             for staged in copies:
                 self._publish(staged)
             self._point_to(start.manifest)
@@ -260,7 +261,7 @@ class RunFolder:
             if (self.path / name).exists() and not (self.path / name).is_symlink():
                 later.append(name)
         ends = after.manifest["logs"]["marks"] if after else {}
-        if not later and not log_ends.are_foreign(self.path, ends):
+        if not later and not log_ends.have_other_content(self.path, ends):
             return None
 
         taken = [int(path.name) for path in self.path.glob("aside/*") if path.name.isdigit()]
@@ -278,7 +279,7 @@ class RunFolder:
         return aside
 
     def _stage_copies(self, start: Checkpoint) -> list[Checkpoint]:
-        """Copy in a checkpoint from elsewhere, after its best, so that this folder stands alone."""
+        """Copy in `start` and the best checkpoint that it names, so this folder stands alone."""
         best = self._find_best_of(start)
         originals = [best, start] if best and best.name != start.name else [start]
         copies = []
@@ -290,7 +291,7 @@ class RunFolder:
         return copies
 
     def _find_best_of(self, start: Checkpoint) -> Checkpoint | None:
-        """It lies beside `start`, or still here if only the later checkpoints were set aside."""
+        """Look next to `start`, and then here: what is in `aside/` may have its best here."""
         best = start.manifest["state"]["best"]
         if best is None:
             return None
@@ -332,10 +333,11 @@ def _is_after(name: str, checkpoint: Checkpoint) -> bool:
     """Whether `name` comes after this checkpoint. Only the name is read, as it may be damaged."""
     kind, number, is_evaluated = _parse(name)
     if kind == "step":
-        return (number, is_evaluated) > checkpoint.progress
+        return (number, is_evaluated) > checkpoint.save_point
     state = checkpoint.manifest["state"]
     first_unsaved_epoch: int = state["epoch"]
-    # The run's last evaluation follows the epoch's end, so if it was cut, that epoch's save is due.
+    # The run's last evaluation comes after the epoch count has moved on. If a signal cut it, the
+    # epoch before is not saved yet, so a checkpoint of that name is a later one.
     if state["evaluation_cut"] and state["batch"] == 0:
         first_unsaved_epoch -= 1
     return number >= first_unsaved_epoch

@@ -49,7 +49,7 @@ def _valid_size(path: Path, end: dict[str, Any] | None) -> int:
     return 0
 
 
-def are_foreign(folder: Path, saved: LogEnds) -> bool:
+def have_other_content(folder: Path, saved: LogEnds) -> bool:
     """Whether a log has content that is not what the checkpoint saw, or a continuation of that."""
     for name, path in paths(folder).items():
         was_empty = saved.get(name) == _end_at(path, 0)

@@ -40,6 +40,7 @@ class CheckpointWriter:
 
     `start` copies every tensor while training waits. A thread then checks that the weights are
     finite, writes and hashes the files in a hidden folder, and has the run's folder commit it.
+    Without `save_in_background` nothing is copied, and training waits for all of that.
     """
 
     def __init__(self, folder: RunFolder, config: TrainConfig) -> None:
@@ -55,7 +56,8 @@ class CheckpointWriter:
     ) -> None:
         """Returns once training may go on. The previous save must have been collected.
 
-        `draft` is the manifest without its files and digest. `trained` must be finite.
+        `draft` is the manifest without its files and digest. The save fails with `Diverged` if any
+        tensor in `trained` is not finite.
         """
         assert self._in_flight is None
         must_be_finite = _locate(trained, encoded)
@@ -97,7 +99,7 @@ class CheckpointWriter:
             staging = self._folder.stage(name)
             try:
                 listing = _hash_while(
-                    chunks, lambda file, own: files.write(staging / file, self._cancellable(own))
+                    chunks, lambda file, data: files.write(staging / file, self._cancellable(data))
                 )
                 for file, table in encoded.tensors.items():
                     listing[file]["tensors"] = list(table)
@@ -138,7 +140,7 @@ class CheckpointWriter:
 def digest_of(encoded: Encoded, trained: list[Tensor], step: int) -> str:
     """The digest that a checkpoint of this state would have. The weights are checked as for one."""
     _check_finite(encoded, _locate(trained, encoded), step)
-    listing = _hash_while(_live_chunks(encoded), lambda file, own: sum(map(len, own)))
+    listing = _hash_while(_live_chunks(encoded), lambda file, data: sum(map(len, data)))
     return manifest.digest_of(listing)
 
 

@@ -1,4 +1,4 @@
-"""Several processes: their small agreements, and how they share one model."""
+"""Several processes: what they say to each other, and how they share one model."""
 
 from trainloop.parallel import processes
 from trainloop.parallel.replicas import Replicas

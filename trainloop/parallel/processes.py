@@ -1,6 +1,6 @@
 """What the processes of a run say to each other. With one process, all of it is a no-op.
 
-Small agreements go through a gloo group on the host, so they never wait for a device.
+These small messages go through a gloo group on the host, so they never wait for a device.
 """
 
 import atexit

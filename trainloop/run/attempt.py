@@ -9,7 +9,7 @@ from typing import Any
 from trainloop import bulk
 from trainloop.checkpoint import format, log_ends, writer
 from trainloop.checkpoint.writer import CheckpointWriter, Written
-from trainloop.config import TrainConfig, is_due
+from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.errors import Diverged, Interrupted, SaveError
 from trainloop.hashing import content_hash
@@ -21,7 +21,7 @@ from trainloop.run import changes, messages, resume, runtime
 from trainloop.run.evaluation import EvaluationGuard
 from trainloop.run.opening import Opening
 from trainloop.run.plan import Plan, check_space
-from trainloop.state import RunState
+from trainloop.state import RunState, is_due
 from trainloop.tracking.parts import Parts
 from trainloop.tracking.tracker import Tracker
 
@@ -63,23 +63,25 @@ class Attempt:
 
         self.progress = Progress("step", plan.total_steps)
         self.evaluation_guard = EvaluationGuard(self._signals, self._folder, tracker, state, meter)
-        self._writer = None
+        self._checkpoint_writer = None
         if self._folder and processes.is_main():
-            self._writer = CheckpointWriter(self._folder, self._config)
-        # The newest checkpoint on disk, and how far the newest one that was begun has got.
-        checkpoint = opening.checkpoint
-        self._newest = checkpoint and Written(checkpoint.path, checkpoint.manifest["digest"])
-        self._saved_progress = checkpoint and checkpoint.progress
+            self._checkpoint_writer = CheckpointWriter(self._folder, self._config)
+        # The newest checkpoint on disk, and the save point of the last save that was started.
+        self._newest: Written | None = None
+        self._last_save_point: tuple[int, bool] | None = None
+        if checkpoint := opening.checkpoint:
+            self._newest = Written(checkpoint.path, checkpoint.manifest["digest"])
+            self._last_save_point = checkpoint.save_point
         self._has_stepped = False
-        self._is_in_history = False
+        self._owes_end_record = False
         self._overdue_batch = plan.overdue_batch
 
     # Resuming.
 
     def read_checkpoint(self) -> resume.Saved | None:
-        """None for a new run, and for one that goes on from memory."""
+        """None for a new run, and for a second `fit` on a Trainer that has no folder."""
         checkpoint, allowed = self._opening.checkpoint, self._opening.request.allowed
-        return checkpoint and resume.read(checkpoint, allowed, self.tracker.device)
+        return resume.read(checkpoint, allowed, self.tracker.device) if checkpoint else None
 
     def begin(self, saved: resume.Saved | None) -> None:
         """Put the state, the data and the folder back to where the checkpoint saw them."""
@@ -107,9 +109,10 @@ class Attempt:
             say(f"The best checkpoint so far, of step {state.best['step']}, is gone.")
         if state.finished and folder.history.status == "finished" and not aside:
             return  # starting a finished run again leaves no trace
-        details = {"from": checkpoint and checkpoint.path.name, "changes": self._comparison.changes}
+        name = checkpoint.path.name if checkpoint else None
+        details = {"from": name, "changes": self._comparison.changes}
         folder.history.add("running", step=state.step, **details, **self._opening.request.summary())
-        self._is_in_history = True
+        self._owes_end_record = True
         self._logs.open(log_ends.paths(folder.path))
 
     # Between the steps.
@@ -146,7 +149,7 @@ class Attempt:
         """Hand the state to the writer. It returns when training may change the state again."""
         state, signals = self._state, self._signals
         self._collect_save(wait=False)
-        if self._folder is None or self._saved_progress == state.progress:
+        if self._folder is None or self._last_save_point == state.save_point:
             return
         if names := _names_due(state, self._config):
             self._save(names, is_safety=False)
@@ -160,7 +163,7 @@ class Attempt:
         self._meter.settle()  # which raises if a loss was not finite
         self._collect_save(wait=True)
         encoded = self._capture()
-        if self._writer and self._folder:
+        if self._checkpoint_writer and self._folder:
             if state.evaluation_cut:
                 ends = self.evaluation_guard.log_ends_before
             else:
@@ -168,16 +171,19 @@ class Attempt:
             manifest = {
                 "names": names,
                 "state": copy.deepcopy(state.to_json()),
+                # "marks" is the format's word for the ends of the logs.
                 "logs": {"marks": ends, "means": copy.deepcopy(self._meter.means)},
                 **self._description._asdict(),
             }
-            self._writer.start(manifest, encoded, self.parts.trained_tensors(), is_safety)
-        self._saved_progress = state.progress
+            self._checkpoint_writer.start(
+                manifest, encoded, self.parts.trained_tensors(), is_safety
+            )
+        self._last_save_point = state.save_point
         self._signals.restart_save_clock()
 
     @bulk.collector_paused()
     def _capture(self) -> format.Encoded:
-        """The whole training state, on the main process. It still refers to the live tensors."""
+        """A checkpoint's content, complete on the main process. Its tensors are the live ones."""
         captured = self.tracker.capture(
             strict=self._folder is not None,
             save_frozen=self._config.save_frozen,
@@ -186,6 +192,7 @@ class Attempt:
         )
         (own,) = captured.processes
         own["data"] = self._data.state_dict()
+        # The checkpoint gets one entry if the processes agree on it, or else one for each.
         if processes.size() > 1 and processes.differs(content_hash(own)):
             captured.processes = processes.gather(own)
         return format.encode(captured, self._state)
@@ -195,7 +202,11 @@ class Attempt:
 
     def _collect_save(self, wait: bool) -> None:
         """Take note of a save that has ended. Its error, if any, is raised here."""
-        if self._writer and self._folder and (written := self._writer.collect(wait)):
+        if (
+            self._checkpoint_writer
+            and self._folder
+            and (written := self._checkpoint_writer.collect(wait))
+        ):
             self._newest = written
             if self._folder.has_set_aside(written.path.name, written.digest):
                 say(f"{written.path} reproduced the earlier run bit for bit.")
@@ -207,14 +218,14 @@ class Attempt:
         state = self._state
         self._meter.settle()
         path, state.digest = self._final_checkpoint()
-        self._add_to_history("finished" if state.finished else "paused", digest=state.digest)
+        self._record_end("finished" if state.finished else "paused", digest=state.digest)
         messages.say_closing(state, path, self._signals.reason)
 
     def _final_checkpoint(self) -> tuple[Path | None, str]:
         """Where the present state is saved, if anywhere, and its digest."""
         self.wait_for_save()
         newest = processes.gather(self._newest)[0]
-        if newest and self._saved_progress == self._state.progress:
+        if newest and self._last_save_point == self._state.save_point:
             return newest.path, newest.digest
         encoded, trained = self._capture(), self.parts.trained_tensors()
         return None, processes.on_main(lambda: writer.digest_of(encoded, trained, self._state.step))
@@ -234,22 +245,23 @@ class Attempt:
             )
         try:
             self.progress.close()
-            if self._writer:
-                self._writer.close(cancel=is_second_ctrl_c)
+            if self._checkpoint_writer:
+                self._checkpoint_writer.close(cancel=is_second_ctrl_c)
         finally:  # the wait for the writer may be interrupted too
             self._logs.close()
+            # After `finish` the end is already recorded, and this does nothing.
             with suppress(SaveError):  # the first error is the one to report
-                self._add_to_history("paused" if is_second_ctrl_c else "failed", error=repr(error))
+                self._record_end("paused" if is_second_ctrl_c else "failed", error=repr(error))
 
-    def _add_to_history(self, status: str, **details: Any) -> None:
+    def _record_end(self, status: str, **details: Any) -> None:
         """Record how this attempt ended, once, and only if its start was recorded."""
-        if self._is_in_history and self._folder:
-            self._is_in_history = False
+        if self._owes_end_record and self._folder:
+            self._owes_end_record = False
             self._folder.history.add(status, step=self._state.step, **details)
 
 
 def _names_due(state: RunState, config: TrainConfig) -> list[str]:
-    """The names under which this step is to be kept: its folder's, and then a link's."""
+    """The names to keep this step under. The first is its folder, and a second is a link to it."""
     if state.evaluation_cut:
         return []
     is_epoch_end = state.batch == 0

@@ -94,7 +94,7 @@ class EvalSources:
 
 
 @contextmanager
-def visiting(path: str | Path, tracker: Tracker, state: RunState) -> Iterator[None]:
+def borrowing_checkpoint(path: str | Path, tracker: Tracker, state: RunState) -> Iterator[None]:
     """Take on a checkpoint's weights, attributes and position for a while."""
     checkpoint = open_checkpoint(path)
     saved = format.read(checkpoint, optimizers=None)
@@ -138,35 +138,35 @@ class EvaluationGuard:
     ) -> None:
         self._signals, self._folder, self._tracker = signals, folder, tracker
         self._state, self._meter = state, meter
-        self._may_abandon = False
-        self.was_abandoned = False
+        self._may_cut = False
+        self.was_cut = False
         # Where the logs ended before the newest evaluation.
         self.log_ends_before: log_ends.LogEnds = {}
 
     @contextmanager
-    def abandonable(self) -> Iterator[None]:
+    def cuttable(self) -> Iterator[None]:
         self._meter.settle()
         restore_attributes, restore_means = self._tracker.bookmark(), self._meter.bookmark()
         stop_requested = self._signals.stop_requested
         if self._folder and processes.is_main():
             self.log_ends_before = log_ends.measure(self._folder.path)
-        self._may_abandon, self.was_abandoned = True, False
+        self._may_cut, self.was_cut = True, False
         try:
             yield
         finally:
-            self._may_abandon = False
-        if self.was_abandoned:
+            self._may_cut = False
+        if self.was_cut:
             restore_attributes()
             restore_means()
             self._signals.stop_requested = stop_requested
 
-    def should_abandon(self) -> bool:
-        """The same answer on every process. Outside `abandonable`, it is always no."""
-        if not self._may_abandon:
+    def should_cut(self) -> bool:
+        """The same answer on every process. Outside `cuttable`, it is always no."""
+        if not self._may_cut:
             return False
         self._signals.agree()
         reason = self._signals.reason
         # Under a time limit shorter than the evaluation, the second try must be let through.
         is_second_try = self._state.evaluation_cut and reason == TIME_LIMIT
-        self.was_abandoned = reason is not None and not is_second_try
-        return self.was_abandoned
+        self.was_cut = reason is not None and not is_second_try
+        return self.was_cut

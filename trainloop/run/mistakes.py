@@ -46,7 +46,9 @@ def check_setup(config: TrainConfig, scaler: Any, scheduler: Any, eval_loader: A
             )
 
 
-def check_dealing(plan: Plan, data: Source, parts: Parts, has_custom_step: bool) -> None:
+def check_batches_per_process(
+    plan: Plan, data: Source, parts: Parts, has_custom_step: bool
+) -> None:
     """See that the batches of every update can be dealt out to the processes."""
     count, size = processes.size(), plan.batches_per_step
     if count == 1:
@@ -78,18 +80,3 @@ def _size_of_last_update(data: Source, size: int) -> int:
     """0 if an epoch's last update is a full one, and the worst case of 1 if nobody can tell."""
     has_equal_shards = len(set(data.shard_lengths)) == 1
     return data.length % size if data.length and has_equal_shards else 1
-
-
-def check_loader(loader: Any, data: Source) -> None:
-    if loader is not data.loader:
-        raise UsageError(
-            "self.loader cannot be replaced, since a resume would not know of it. Change its "
-            "dataset in on_epoch_end, or start the next phase with allow_change."
-        )
-
-
-def check_result(method: str, value: Any, kind: type) -> Any:
-    """Pass on what one of the user's methods has returned, if it is of the right kind."""
-    if not isinstance(value, kind):
-        raise UsageError(f"{method} must return a {kind.__name__}, not {type(value).__name__}")
-    return value

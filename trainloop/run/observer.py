@@ -1,13 +1,13 @@
-"""The seam through which `verify` shortens a run and watches it."""
+"""How `verify` shortens a run and watches it, without patching anything."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from trainloop.config import TrainConfig
 from trainloop.tracking.tracker import Tracker
 
 
-class Observer:
-    """The loop tells it of each step. This one, which an ordinary run has, does nothing."""
+class Observer(Protocol):
+    """The loop tells it of each step. An ordinary run has none."""
 
     # Epochs and evaluations end after so many steps. None leaves them whole.
     steps_per_epoch: int | None = None
@@ -15,7 +15,6 @@ class Observer:
 
     def adjust(self, config: TrainConfig) -> TrainConfig:
         """The settings to run with, in place of the user's."""
-        return config
 
     def see_batches(self, batches: list[Any]) -> None:
         """Gets this process's batches, before the step that trains on them."""

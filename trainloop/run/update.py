@@ -1,4 +1,4 @@
-"""From losses to one update of the weights: weighting, loss scaling, summing and clipping."""
+"""From losses to one update: weighting and scaling the losses, summing and clipping gradients."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -56,17 +56,18 @@ class Update:
         self,
         batches: list[Any],
         numbers: list[int],
-        weights: list[float],
+        loss_weights: list[float],
         state: RunState,
         scaler: LossScaler | None,
         parallel: Parallel,
     ) -> None:
         self.batches, self._numbers = batches, numbers
         self._state, self._scaler, self._parallel = state, scaler, parallel
-        self._weight_by_id = dict(zip(map(id, batches), weights, strict=True))
-        self.own_weight = sum(weights)
-        # The processes add up their weights while the first forward pass runs.
-        self._wait_for_total = processes.start_total([self.own_weight])
+        # By each batch's id.
+        self._loss_weights = dict(zip(map(id, batches), loss_weights, strict=True))
+        self.own_loss_weight = sum(loss_weights)
+        # The processes add up their loss weights while the first forward pass runs.
+        self._wait_for_total = processes.start_total([self.own_loss_weight])
         self.overflowed = False
         self.is_stepping = False
         self._has_run_backward = False
@@ -75,27 +76,28 @@ class Update:
         self._is_drawing_equally = False
         self._optimizer_steps = 0
 
-    def weight_of(self, batch: Any) -> float | None:
+    def loss_weight_of(self, batch: Any) -> float | None:
         """None for a batch that a custom `train_step` has made itself."""
-        return self._weight_by_id.get(id(batch))
+        return self._loss_weights.get(id(batch))
 
     def mean_over_processes(self, own_mean: float) -> float:
-        (total,) = processes.total([own_mean * self.own_weight])
+        (total,) = processes.total([own_mean * self.own_loss_weight])
         return total / (self._wait_for_total()[0] or 1)
 
     # Random numbers.
 
-    def seed_for(self, batch: Any, place: int) -> None:
-        """Set the model stream from the batch's number, if it is one of this step's batches.
+    def seed_for(self, batch: Any, index: int) -> None:
+        """Seed the generators from the batch's number, if it is one of this step's batches.
 
-        `place` is its index, which tells apart the uses of an object that a loader gives twice.
+        `index` is its place in the caller's list. A loader may give the same object twice.
         """
-        if id(batch) not in self._weight_by_id:
+        if id(batch) not in self._loss_weights:
             return
-        if place >= len(self.batches) or self.batches[place] is not batch:  # an override reordered
-            place = [id(own) for own in self.batches].index(id(batch))
-        if place or self._has_run_backward:  # the step begins with the first batch's seed
-            self._state.rng.use("model", self._numbers[place])
+        if index >= len(self.batches) or self.batches[index] is not batch:  # the list was reordered
+            index = [id(one) for one in self.batches].index(id(batch))
+        is_seeded = index == 0 and not self._has_run_backward  # as the step began
+        if not is_seeded:
+            self._state.rng.use("model", self._numbers[index])
 
     def equal_draws(self, may_draw: bool) -> AbstractContextManager[None]:
         """All processes draw the same numbers in here, so a random update keeps them equal."""
@@ -109,20 +111,20 @@ class Update:
     def _update_stream(self) -> Iterator[None]:
         rng = self._state.rng
         self._is_drawing_equally = True
-        rng.use("update", self._state.step, part=self._optimizer_steps)
+        rng.use("update", self._state.step, self._optimizer_steps)
         yield
         self._is_drawing_equally = False
         self._optimizer_steps += 1
         # What a custom `train_step` draws from here on must differ between the processes again.
-        rng.use("model", self._numbers[0] if self._numbers else 0, part=self._optimizer_steps)
+        rng.use("model", self._numbers[0] if self._numbers else 0, self._optimizer_steps)
 
     # Gradients.
 
-    def backward(self, loss: Tensor, weight: float) -> None:
+    def backward(self, loss: Tensor, loss_weight: float) -> None:
         self._has_run_backward = True
-        if not weight:
+        if not loss_weight:
             return
-        factor = weight / self._wait_for_total()[0]
+        factor = loss_weight / self._wait_for_total()[0]
         if self._scaler:
             factor *= self._scaler.scale
         if factor != 1:
@@ -171,25 +173,26 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | Non
     gradients = _gradients(parameters)
     if not gradients:
         return None
-    # torch's `get_total_norm` sorts the gradients by dtype, which gives a model of mixed dtypes
-    # other bits than its earlier checkpoints were trained with.
+    # Not torch's `get_total_norm`. For mixed dtypes it adds in another order, so a run that an
+    # earlier release began would continue to other bits.
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        _gradients(parameters)  # torch leaves a sparse one marked as not coalesced
+        _coalesce(parameters)  # torch leaves sparse gradients marked as not coalesced
     return norm
 
 
-def _gradients(parameters: list[Tensor]) -> list[Tensor]:
-    """As dense tensors that can be changed in place. A sparse gradient is coalesced for that."""
-    gradients = []
+def _coalesce(parameters: list[Tensor]) -> None:
     for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            if gradient.is_sparse:
-                parameter.grad = gradient.coalesce()
-                gradient = parameter.grad._values()
-            gradients.append(gradient)
-    return gradients
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+
+
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    """As dense tensors that can be changed in place: of a sparse gradient, its values."""
+    _coalesce(parameters)
+    gradients = [parameter.grad for parameter in parameters]
+    return [one._values() if one.is_sparse else one for one in gradients if one is not None]
 
 
 def clear_gradients(parameters: Iterable[Tensor]) -> None:

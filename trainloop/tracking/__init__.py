@@ -1,1 +1,1 @@
-"""Finds the state in the user's objects, and puts it back. `tracker.py` is the way in."""
+"""Finds the state in the user's objects, and puts it back. `tracker.py` is its interface."""

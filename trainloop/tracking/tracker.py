@@ -15,7 +15,7 @@ from trainloop.tracking.capture import Capture
 from trainloop.tracking.captured import Captured, join
 from trainloop.tracking.restore import Restore
 
-_NEVER_STATE = (TrainConfig, RunState, RngStreams, logging.Logger)
+_UNTRACKED_TYPES = (TrainConfig, RunState, RngStreams, logging.Logger)
 # Each call notes its padding and truncation on these, but no later call depends on that.
 _TOKENIZERS = {"PreTrainedTokenizerBase", "ProcessorMixin"}
 
@@ -25,11 +25,16 @@ class Tracker:
 
     The user's code builds the same objects in every process. So a checkpoint builds none: it names
     each by its path from the root, such as `trainer.ema.module`, and holds what to put into it.
-    `capture` gives whatever has changed since the start, or refuses it by its path. `restore` puts
-    that into the objects in place, so that all references between them stay as they are.
+    `capture` gives the weights, the optimizers' state, and any other attribute that has changed
+    since the start. It refuses by its path a change that could not come back. `restore` fills the
+    objects in place, so that all references between them stay as they are.
 
-    The root's `transient` and `left_out` name attributes to pass over, and `is_ignored` tells
-    objects to pass over wherever they are. `generators` are the run's named ones.
+    Args:
+        root: The Trainer, seen only as attributes. Those in its `transient` are passed over.
+        generators: The run's named generators, which are saved too.
+        device: Where restored tensors go that were on a device.
+        left_out: The names of more attributes to pass over.
+        is_ignored: True for an object to pass over, wherever it is.
     """
 
     def __init__(
@@ -44,7 +49,7 @@ class Tracker:
         self.transient = _transient_names(root)
         paths = [_path_of(name) for name in (*left_out, *self.transient)]
         self.baseline = Baseline(
-            root, generators, paths, lambda value: _is_never_state(value) or is_ignored(value)
+            root, generators, paths, lambda value: _is_untracked(value) or is_ignored(value)
         )
 
     @property
@@ -74,7 +79,7 @@ class Tracker:
             strict: Refuse what cannot be saved. Otherwise it is passed over.
             save_frozen: False gives only the hash of a frozen weight that is as it started.
             with_weights: False leaves out weights and optimizers, which all processes share.
-            copy_attributes: Give copies on the host of all but those.
+            copy_attributes: Copy everything except weights and optimizers to the host.
         """
         capture = Capture(self.baseline, strict=strict, copies=copy_attributes)
         captured = Captured(processes=[capture.own])
@@ -124,6 +129,6 @@ def _path_of(dotted_name: str) -> str:
     return join("trainer", attribute) + dot + rest
 
 
-def _is_never_state(value: Any) -> bool:
+def _is_untracked(value: Any) -> bool:
     is_tokenizer = any(kind.__name__ in _TOKENIZERS for kind in type(value).__mro__)
-    return is_tokenizer or isinstance(value, _NEVER_STATE)
+    return is_tokenizer or isinstance(value, _UNTRACKED_TYPES)
