@@ -85,7 +85,7 @@ class RunState:
         return self.step >= (config.max_steps or math.inf) or epochs >= (config.epochs or math.inf)
 
     def is_over(self, config: TrainConfig) -> bool:
-        """Whether no step is to follow, for any reason that a resume would not lift."""
+        """Whether training has ended: by its length, by `patience` or by `Trainer.stop`."""
         is_out_of_patience = self.evaluations_since_record >= (config.patience or math.inf)
         return self.stop_requested or is_out_of_patience or self.is_at_limit(config)
 

@@ -139,7 +139,7 @@ class Trainer:
                 self.__step(attempt)
                 self.__after_step(attempt)
                 self.__show_state(attempt)
-            attempt.finish()
+            attempt.conclude()
             self.__is_torn = False
         attempt.raise_if_interrupted()
         return self.state
@@ -157,13 +157,15 @@ class Trainer:
             stack.enter_context(closing(data))
             stack.enter_context(closing(self.__eval_data))
             parts = self.__prepare_parts()
-            plan = make_plan(opening, state, data, self.__eval_data, self.eval_loader)
+            plan = make_plan(opening, state, data)
             mistakes.check_batches_per_process(
                 plan, data, parts, self.__is_overridden("train_step")
             )
             if not has_trained:
                 self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
             tracker = self.__tracker or self.__start_tracking()
+            if config.monitor:  # the evaluation data then decides which checkpoint is the best
+                plan.settings.update(self.__eval_data.identify(self.eval_loader, config.seed))
             attempt = Attempt(opening, plan, tracker, parts, state, data, self.__meter, self.__logs)
             saved = attempt.read_checkpoint()
 
@@ -298,7 +300,7 @@ class Trainer:
         """
         optimizer = optimizer or self.optimizer
         update = self.__current_update()
-        update.finish_gradients(optimizer)
+        update.complete_gradients(optimizer)
         with update.equal_draws(self.__may_draw_in_update()):
             norm = clip_gradients(optimizer, self.config.clip_grad_norm)
             if not update.is_overflow(norm):
@@ -317,9 +319,10 @@ class Trainer:
 
         @wraps(override)
         def optimizer_step(self: Trainer, *args: Any, **kwargs: Any) -> None:
-            given = [one for one in (*args, *kwargs.values()) if hasattr(one, "param_groups")]
+            arguments = [*args, *kwargs.values()]  # the first is the optimizer, whatever its name
+            optimizer = arguments[0] if arguments else None
             update = self.__current_update()
-            update.finish_gradients(given[0] if given else self.optimizer)
+            update.complete_gradients(optimizer or self.optimizer)
             with update.equal_draws(may_draw=True):
                 override(self, *args, **kwargs)
 
@@ -339,7 +342,7 @@ class Trainer:
         update = self.__current_update()
         update.discard_gradients(optimizer)
         own_loss = float(self.__accumulate(update.batches))
-        update.finish_gradients(optimizer)
+        update.complete_gradients(optimizer)
         clip_gradients(optimizer, self.config.clip_grad_norm)
         return torch.tensor(update.mean_over_processes(own_loss))
 
@@ -525,7 +528,8 @@ class Trainer:
     def __may_draw_in_update(self) -> bool:
         """torch's own optimizers draw no random numbers, but any other code may."""
         is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
-        return not is_torchs or self.__is_overridden("train_step")
+        is_custom = self.__is_overridden("train_step") or self.__is_overridden("optimizer_step")
+        return is_custom or not is_torchs
 
     def __is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]

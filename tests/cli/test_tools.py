@@ -1,6 +1,7 @@
 """inspect, eval, diff, export and init."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,7 @@ def test_init_copies_a_recipe_and_never_overwrites(cli):
 @pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/run", "simplecache::gs://bucket/run"])
 def test_a_url_is_refused_wherever_a_path_goes(cli, url):
     cli("r.yaml")
+    shutil.copytree("ckpt", url, symlinks=True)  # a local folder that the URL's text would name
     before = set(Path().iterdir())
     for arguments in (
         ["r.yaml", f"train.checkpoint_dir={url}"],

@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.support import Augmented, Recording, build, build_full, network, rows, sample, tree
 from trainloop import ResumeError, SeededLoader, Trainer
+from trainloop.checkpoint import manifest
 from trainloop.checkpoint.folder import RunFolder
 from trainloop.schedules import warmup_linear
 
@@ -277,3 +278,16 @@ def test_a_run_shortened_to_where_it_is_gets_its_evaluation():
     build_full(scheduler=None, stop_at_step=2).fit()
     state = build_full(scheduler=None, max_steps=2).fit()
     assert state.finished and "loss" in state.metrics
+
+
+def test_what_the_look_at_the_evaluation_data_fills_is_no_starting_value():
+    class Cached(Augmented):
+        def __getitem__(self, index):
+            cache[index] = 1
+            return sample(index)
+
+    cache = {}
+    trainer = build(eval_loader=SeededLoader(Cached(), 4), monitor="loss", stop_at_step=1)
+    trainer.cache = cache
+    trainer.fit()
+    assert manifest.read(Path("ckpt/step_1"))["settings"]["trainer.cache"] == []

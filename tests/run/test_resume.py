@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler as lrs
 from torch.optim.swa_utils import SWALR
 
@@ -89,6 +90,10 @@ def test_compiled_wrappers_leave_no_trace_in_the_keys():
         assert load_file("ckpt/latest/model.safetensors").keys() == network().state_dict().keys()
     saved = load_file("ckpt/latest/model.safetensors")
     assert all(torch.equal(saved[name], w) for name, w in reference.model.state_dict().items())
+
+
+def test_a_wrapper_that_renames_its_parameters():
+    assert_exact(lambda: build(model=lambda: checkpoint_wrapper(network())))
 
 
 def classes_in(module, base):

@@ -164,18 +164,18 @@ def test_divergence_is_found_when_nothing_is_logged_or_saved():
         trainer.fit()
 
 
-def test_an_override_of_optimizer_step_sees_true_gradients_whatever_its_arguments():
+def test_an_override_of_optimizer_step_sees_true_gradients():
     class Looking(Trainer):
         transient = ("seen",)
 
         def train_step(self, batches):
             with self.autocast():
                 self.backward(self.compute_loss(batches[0]))
-            self.optimizer_step(note="first")
+            self.optimizer_step(chosen=self.optimizer)
 
-        def optimizer_step(self, optimizer=None, *, note):
+        def optimizer_step(self, chosen):
             self.seen = self.model.bias.grad.clone()
-            super().optimizer_step(optimizer)
+            super().optimizer_step(chosen)
 
     def seen(precision):
         options = {"max_steps": 1, "precision": precision, "checkpoint_dir": None}

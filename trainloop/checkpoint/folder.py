@@ -40,6 +40,7 @@ class Checkpoint(NamedTuple):
 
 def find_checkpoint(path: str | Path) -> Path:
     """The checkpoint's own folder. A run's folder stands for its newest checkpoint."""
+    refuse_url(path)
     path = Path(path).expanduser()
     if not path.is_dir():
         raise ResumeError(_why_no_checkpoint(path))
@@ -48,9 +49,15 @@ def find_checkpoint(path: str | Path) -> Path:
     return path.parent / os.readlink(path) if path.is_symlink() else path
 
 
-def _why_no_checkpoint(path: Path) -> str:
+def refuse_url(path: str | Path) -> None:
+    """Even if a local folder has that name: nobody may think that their run is in a bucket."""
     if scheme := url_scheme(path):
-        return f"trainloop cannot open a URL ({scheme}://). Copy the checkpoint to a folder first."
+        raise ResumeError(
+            f"trainloop cannot open a URL ({scheme}://). Copy the checkpoint to a folder first."
+        )
+
+
+def _why_no_checkpoint(path: Path) -> str:
     problem, parent = f"there is no checkpoint at {path}.", RunFolder(path.parent)
     if path.is_file():
         return f"{problem} Name the checkpoint's folder, not a file."
@@ -130,7 +137,9 @@ class RunFolder:
         """The last of each list that has no problem so far. It adds to `problems` on the way."""
         found = []
         for names in kinds:
-            for name in (name for name in reversed(names) if name not in problems):
+            for name in reversed(names):
+                if name in problems:
+                    continue
                 try:
                     found.append(_read_under_own_name(self.path / name))
                     break

@@ -140,8 +140,13 @@ class CheckpointWriter:
 def digest_of(encoded: Encoded, trained: list[Tensor], step: int) -> str:
     """The digest that a checkpoint of this state would have. The weights are checked as for one."""
     _check_finite(encoded, _locate(trained, encoded), step)
-    listing = _hash_while(_live_chunks(encoded), lambda file, data: sum(map(len, data)))
+    listing = _hash_while(_live_chunks(encoded), _discard)
     return manifest.digest_of(listing)
+
+
+def _discard(file: str, chunks: Iterator[Any]) -> None:
+    for _ in chunks:
+        pass
 
 
 def _live_chunks(encoded: Encoded) -> Chunks:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint import files, manifest
-from trainloop.checkpoint.folder import RunFolder, find_checkpoint
+from trainloop.checkpoint.folder import RunFolder, find_checkpoint, refuse_url
 from trainloop.errors import DamagedCheckpoint, ResumeError
 
 # Epoch and step checkpoints each. A folder may hold thousands, and the answer should come at once.
@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    refuse_url(options.path)
     path = Path(options.path).expanduser()
     is_run = (path / ".lock").exists() or (path / "latest").is_symlink()
     is_run = is_run or (path.is_dir() and bool(RunFolder(path).names()))

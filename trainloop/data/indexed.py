@@ -97,7 +97,7 @@ class IndexedSource(Source):
         )
         with closing(self._fetch(tasks)) as batches:
             for window in windows:
-                yield Window([next(batches) for _ in window.batches], *window[1:])
+                yield window._replace(batches=[next(batches) for _ in window.batches])
 
     def _fetch(self, tasks: Iterator[Task], **overrides: Any) -> Generator[Any]:
         """The tasks' batches in order. `overrides` replace options of the user's loader."""

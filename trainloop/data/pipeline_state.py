@@ -60,7 +60,7 @@ class PipelineState:
                 continue
             if (order := _new_order(value, start)) is not None:
                 changes[path] = {"order": order}
-            elif _is_tracked(value) and _is_data(value):
+            elif _is_tracked(value) and _is_saveable(value):
                 changes[path] = copy.deepcopy(value)
             else:
                 incomplete.add(id(owner))
@@ -103,14 +103,14 @@ class Curriculum:
         self.values: dict[str, Any] = {}
 
     @cached_property
-    def _held(self) -> PipelineState:
+    def _pipeline(self) -> PipelineState:
         return PipelineState(self._roots)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = self._held.changes()
+        before = self._pipeline.changes()
         yield
-        after = self._held.changes()
+        after = self._pipeline.changes()
         changed = {
             path
             for path in before | after
@@ -125,7 +125,7 @@ class Curriculum:
         self.values = values
         self._paths |= values.keys()
         if self._paths:
-            self._held.restore(values, only=self._paths)
+            self._pipeline.restore(values, only=self._paths)
 
 
 def _is_array(value: Any) -> bool:
@@ -141,13 +141,13 @@ def _is_tracked(value: Any) -> bool:
     return is_simple or _is_array(value) or rng.is_generator(value)
 
 
-def _is_data(value: Any) -> bool:
+def _is_saveable(value: Any) -> bool:
     """Whether a checkpoint can hold it."""
     if type(value) in (*_COLLECTIONS, tuple, dict):
         items = [*value, *value.values()] if type(value) is dict else value
         if all(type(item) in (int, float) for item in items):
             return True
-        return len(value) <= _MAX_BUFFERED_ITEMS and all(map(_is_data, items))
+        return len(value) <= _MAX_BUFFERED_ITEMS and all(map(_is_saveable, items))
     return _is_tracked(value)
 
 

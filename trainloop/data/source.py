@@ -125,7 +125,8 @@ class Source(ABC):
         if self.shards_itself:
             if None in self.shard_lengths:
                 return None
-            return processes.size() * (min if self.drop_last else max)(self.shard_lengths)
+            rounds = min(self.shard_lengths) if self.drop_last else max(self.shard_lengths)
+            return processes.size() * rounds
         try:
             return len(self.loader)
         except (TypeError, NotImplementedError):
@@ -284,7 +285,7 @@ class Source(ABC):
 
     def one_pass(self) -> Generator[Window]:
         """The same whole pass every time, as for an evaluation."""
-        # The loader may still drop its short batch, but no whole batch goes for a short window.
+        # Keep a last window that has too few batches. The loader may still drop a short batch.
         self.drop_last = False
         with self._undone():
             while not (window := self.take(Position(), processes.size())).is_last:

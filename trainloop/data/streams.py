@@ -69,7 +69,7 @@ class StreamSource(Source):
 
     def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:
         for window in windows:
-            yield Window([item.batch for item in window.batches], *window[1:])
+            yield window._replace(batches=[item.batch for item in window.batches])
 
     def _hash_of(self, item: Item | None) -> str:
         return content_hash(item.batch if item else None)
@@ -144,24 +144,24 @@ class _Reader(data.IterableDataset):
             pipeline.restore(self._carried.get(worker, {}))
         done, state = self._cursors.get(worker, (0, None))
         dataset = self.dataset if state is None else libraries.seek(self.dataset, state)
-        stream = rng.SeedStream(*self._key, "stream", worker)
-        own = rng.PrivateGlobals(stream, self._position.first_number)
+        seeds = rng.SeedStream(*self._key, "stream", worker)
+        own = rng.PrivateGlobals(seeds, self._position.first_number)
         if info and not self._can_seek:  # worker_init_fn may have seeded the workers to agree
             own.adopt_current()
-        batch_stream = rng.SeedStream(*self._key, "collate", self._shard)
+        collate_seeds = rng.SeedStream(*self._key, "collate", self._shard)
         self._collating.search()
         # Through `map`, since islice calls iter() again, which restarts some datasets.
         iterator, is_first = own.run(map, lambda sample: sample, dataset), True
         while True:
             number = self._position.first_number + done * count + worker
             if self._can_seek:  # seeking skips the earlier draws, so no batch may depend on them
-                own.run(stream.use, number)
+                own.run(seeds.use, number)
             part = itertools.islice(iterator, self._batch_size or 1)
             samples = workers.on_one_thread(own.run, list, part)
             if len(samples) < (self._batch_size if self._drop_last else 1):
                 break
             collate, is_first = partial(self._make_batch, samples, is_first), False
-            batch = workers.on_one_thread(self._collating.run, batch_stream, number, collate)
+            batch = workers.on_one_thread(self._collating.run, collate_seeds, number, collate)
             done += 1
             cursor = (done, copy.deepcopy(dataset.state_dict())) if self._can_seek else None
             yield _Batch(worker, batch, cursor)
@@ -225,8 +225,8 @@ class BatchStream(StreamSource):
         super().__init__(loader, seed, name, {} if type(loader) is list else {"loader": loader})
 
     def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
-        stream = rng.SeedStream(seed, self.name, "stream")
-        own = rng.PrivateGlobals(stream, position.first_number)
+        seeds = rng.SeedStream(seed, self.name, "stream")
+        own = rng.PrivateGlobals(seeds, position.first_number)
         can_seek = libraries.can_seek(self.loader)
         libraries.start_epoch(self.loader, position.epoch)
         done, state = cursor or (0, None)
@@ -236,7 +236,7 @@ class BatchStream(StreamSource):
 
         def advance() -> Any:
             if can_seek:
-                stream.use(position.first_number + done)
+                seeds.use(position.first_number + done)
             return next(iterator, _END)
 
         with ExitStack() as stack:

@@ -47,7 +47,7 @@ def join() -> None:
     """Connect to the other processes that torchrun started."""
     global _host_group, _size
     _size = _count_processes()
-    if _size == 1 or _host_group is not None and dist.is_initialized():
+    if _size == 1 or (_host_group is not None and dist.is_initialized()):
         return
     if not dist.is_initialized():
         store, own_rank, processes = next(dist.rendezvous("env://"))

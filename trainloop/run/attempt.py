@@ -27,10 +27,10 @@ from trainloop.tracking.tracker import Tracker
 
 
 class Attempt:
-    """A run takes one attempt for each time that it is started. This is the one under way.
+    """One call of `fit`. A run that is stopped and started again has several.
 
     The constructor and `read_checkpoint` may refuse the resume, and change nothing. `begin` is the
-    first to touch the state or the folder. Once `finish` has returned, the state is on disk.
+    first to touch the state or the folder. Once `conclude` has returned, the state is on disk.
     All processes make the same calls, and only the main one writes.
     """
 
@@ -126,7 +126,7 @@ class Attempt:
             size = self._capture().nbytes
             check_space(self._folder.path, self._config, state, self._plan, size)
         self._has_stepped = True
-        # The length is asked for again, since a curriculum may have added data.
+        # The plan has twice the length at the start. A curriculum may have added data since.
         if state.batch > self._overdue_batch and state.batch > 2 * (self._data.length or 0):
             say("The loader is far past its length. If it is endless, set train.max_steps.")
             self._overdue_batch = math.inf
@@ -213,7 +213,7 @@ class Attempt:
 
     # Ending.
 
-    def finish(self) -> None:
+    def conclude(self) -> None:
         """Wait until the last checkpoint is on disk, and say where the run stands."""
         state = self._state
         self._meter.settle()
@@ -249,7 +249,7 @@ class Attempt:
                 self._checkpoint_writer.close(cancel=is_second_ctrl_c)
         finally:  # the wait for the writer may be interrupted too
             self._logs.close()
-            # After `finish` the end is already recorded, and this does nothing.
+            # After `conclude` the end is already recorded, and this does nothing.
             with suppress(SaveError):  # the first error is the one to report
                 self._record_end("paused" if is_second_ctrl_c else "failed", error=repr(error))
 

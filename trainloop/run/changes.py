@@ -65,7 +65,7 @@ def compare(
         edited.pop("source", None)
     if is_finished:
         _refuse_old_result(checkpoint, changes, edited, allowed)
-    # The tracker knows only the first starting values, so it could not apply new ones.
+    # Only the config and the evaluation data are read anew. All else keeps its first baseline.
     if opening.has_trained and any(not key.startswith(("train.", "eval_")) for key in changes):
         raise ResumeError("this Trainer has already trained: build a new one to change it")
 

@@ -83,9 +83,10 @@ class EvalSources:
         found = {}
         with unsharded(loaders), self.open(loaders, seed, keep_open=True) as sources:
             for prefix, source in sources.items():
+                suffix = f".{prefix.removesuffix('/')}" if prefix else ""
                 for key, value in source.identify(is_first_start=False).items():
                     if key.startswith("data."):
-                        found[f"eval_{key}.{prefix}".rstrip("./")] = value
+                        found[f"eval_{key}{suffix}"] = value
         return found
 
     def close(self, spare: Container[tuple[int, str]] = ()) -> None:

@@ -38,7 +38,8 @@ class SchedulerFactory:
         )
         self._length_argument = _find_length_argument(given) if self._is_callable else None
         # Building a scheduler changes the groups: a warm-up sets their rates to 0.
-        self._untouched_groups = [dict(group) for group in optimizer.param_groups]
+        groups = optimizer.param_groups if self._length_argument else []
+        self._untouched_groups = [dict(group) for group in groups]
         self._built: Any = None
         self._length: int | None = None
 

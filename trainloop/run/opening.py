@@ -106,10 +106,13 @@ def _check_folder(path: Path) -> None:
 
 def _choose_checkpoint(folder: RunFolder | None, request: Request) -> Checkpoint | None:
     """The one that was asked for, or else the folder's newest intact one."""
-    if request.restart or request.resume_from is not None:
-        if not (folder and is_restarted_job() and folder.history.has(request.summary())):
-            return None if request.resume_from is None else open_checkpoint(request.resume_from)
+    goes_back = request.restart or request.resume_from is not None
+    if goes_back and folder and is_restarted_job() and folder.history.has(request.summary()):
         say("This job has been restarted, so it continues from its newest checkpoint.")
+    elif request.restart:
+        return None
+    elif request.resume_from is not None:
+        return open_checkpoint(request.resume_from)
     if folder is None:
         return None
     checkpoint, problems = folder.newest_intact()

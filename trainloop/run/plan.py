@@ -12,7 +12,6 @@ from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.reporting.console import say
 from trainloop.run.changes import config_settings
-from trainloop.run.evaluation import EvalSources
 from trainloop.run.opening import Opening
 from trainloop.state import RunState
 
@@ -31,9 +30,7 @@ class Plan(NamedTuple):
     settings: dict[str, Any]
 
 
-def make_plan(
-    opening: Opening, state: RunState, data: Source, eval_data: EvalSources, eval_loader: Any
-) -> Plan:
+def make_plan(opening: Opening, state: RunState, data: Source) -> Plan:
     """Look at the data, and settle the run's length."""
     config = opening.config
     # Unless the config says otherwise, a run keeps its batches per step on any number of processes.
@@ -45,8 +42,6 @@ def make_plan(
     settings = config_settings(config, batches_per_step)
     settings |= data.identify(is_first_start=earlier is None)
     _check_data(config, data, batches_per_step)
-    if config.monitor:  # the evaluation data then decides which checkpoint is best
-        settings |= eval_data.identify(eval_loader, config.seed)
     return Plan(
         is_first_start=earlier is None,
         batches_per_step=batches_per_step,

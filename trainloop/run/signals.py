@@ -46,7 +46,7 @@ class Signals:
         """Update the flags from all processes. Returns whether any has `stop_requested`."""
         now = clock()
         is_quiet = not self._received and now < min(self._deadline, self._next_save)
-        if is_quiet and processes.size() == 1:
+        if is_quiet and processes.size() == 1:  # the usual step, which this keeps quick
             self.is_safety_save_due = False
             return self.stop_requested
         own_reasons = [number in self._received for number in STOP_SIGNALS]
@@ -55,7 +55,8 @@ class Signals:
         is_save_due, is_stop_requested, *reasons = processes.total(own)
         self.is_safety_save_due = bool(is_save_due)
         if any(reasons):
-            names = _CTRL_C, "SIGTERM", "SIGUSR1", TIME_LIMIT
+            names = [_CTRL_C if one == signal.SIGINT else one.name for one in STOP_SIGNALS]
+            names.append(TIME_LIMIT)
             self.reason = next(name for name, seen in zip(names, reasons, strict=True) if seen)
         return bool(is_stop_requested)
 

@@ -72,7 +72,7 @@ class Update:
         self.is_stepping = False
         self._has_run_backward = False
         # The optimizers whose gradients are summed and unscaled, and not yet discarded.
-        self._finished: set[Optimizer] = set()
+        self._completed: set[Optimizer] = set()
         self._is_drawing_equally = False
         self._optimizer_steps = 0
 
@@ -131,12 +131,12 @@ class Update:
             loss = loss.float() * factor
         loss.backward()
 
-    def finish_gradients(self, optimizer: Optimizer) -> None:
+    def complete_gradients(self, optimizer: Optimizer) -> None:
         """Sum the optimizer's gradients over the processes and unscale them, once."""
-        needs_finishing = self._scaler or self._parallel.exchanges_gradients
-        if not needs_finishing or optimizer in self._finished:
+        is_needed = self._scaler or self._parallel.exchanges_gradients
+        if not is_needed or optimizer in self._completed:
             return
-        self._finished.add(optimizer)
+        self._completed.add(optimizer)
         parameters = parameters_of(optimizer)
         if not self._has_run_backward and _gradients(parameters):
             raise UsageError(
@@ -164,7 +164,7 @@ class Update:
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         clear_gradients(parameters_of(optimizer))
-        self._finished.discard(optimizer)
+        self._completed.discard(optimizer)
 
 
 def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | None:

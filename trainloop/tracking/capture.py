@@ -37,6 +37,7 @@ class Capture:
 
     def __init__(self, baseline: Baseline, *, strict: bool, copies: bool) -> None:
         self._baseline, self._copies = baseline, copies
+        # `strict` is relaxed inside a module, and this is not.
         self._is_written = strict
         # By id, what the walk has met, with its name. Holding the object keeps its id unique.
         self._done: dict[int, tuple[str, Any]] = {}
@@ -109,9 +110,11 @@ class Capture:
         return dict(sorted(found.items()))
 
     def _is_as_it_started(self, value: Any, path: str) -> bool:
-        start = self._baseline.plain.get(path, ...)
-        if value is start or start is ...:
-            return value is start
+        if path not in self._baseline.plain:
+            return False
+        start = self._baseline.plain[path]
+        if value is start:
+            return True
         is_same_object = self._baseline.name_of(value) == path
         if not (is_same_object or is_scalar(value) or isinstance(value, tuple)):
             return False

@@ -25,7 +25,8 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def parameters_in(module: nn.Module) -> dict[str, Tensor]:
-    return {_plain(name): parameter for name, parameter in module.named_parameters()}
+    # Not the module's own method, which may rename or hide some, as checkpoint_wrapper's does.
+    return {_plain(name): one for name, one in nn.Module.named_parameters(module)}
 
 
 def layout_of(layers: dict[str, nn.Module], parameters: Iterable[str]) -> set[str]:
