@@ -60,11 +60,16 @@ class Unsaveable(UsageError):
     """The value at this path has changed, and no checkpoint could bring it back."""
 
     def __init__(self, path: str, problem: str, remedy: str = "") -> None:
+        self._arguments = path, problem, remedy
         remedy = remedy or "Give it state_dict and load_state_dict methods"
         if path.startswith("trainer."):
             attribute = path.split(".")[1]
             remedy += f", or add {attribute!r} to `transient` if training does not depend on it"
         super().__init__(f"{path} cannot be saved: {problem}. {remedy}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would pass the message as the only argument. A sweep's workers send their errors.
+        return type(self), self._arguments, vars(self)
 
 
 def join(path: str, key: object) -> str:
