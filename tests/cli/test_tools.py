@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import ROOT, network, rows, tree
+from tests.support import ROOT, build, network, rows, tree
 from trainloop import ResumeError, load_weights
 
 
@@ -63,6 +64,29 @@ def test_diff(cli):
     old, new = (load_file(f"ckpt/epoch_{n}/model.safetensors")["0.weight"] for n in (0, 1))
     assert (status, lines["step"]) == (1, "5 -> 10")
     assert lines["model.0.weight"] == f"32 of 32 values, by up to {(old - new).abs().max():.3g}"
+
+
+def test_diff_never_calls_states_equal_whose_digests_differ(cli):
+    for order in ("ab", "ba"):
+        trainer = build(checkpoint_dir=order, epochs=1)
+        trainer.on_epoch_end = partial(setattr, trainer, "queue", dict.fromkeys(order, 1))
+        trainer.transient = ["on_epoch_end"]
+        trainer.fit()
+    status, output = cli("diff", "ab", "ba")
+    assert status == 1 and "the order of their entries" in output
+
+
+def test_the_models_weights_need_only_their_own_files(cli):
+    cli(ROOT / "recipes/gan.yaml", "train.max_steps=3", "train.checkpoint_dir=ckpt")
+    Path("ckpt/latest/optimizer.safetensors").unlink()
+    assert cli("export", "ckpt", "critic", "--module", "critic")[0] == 0
+    Path("ckpt/latest/state.safetensors").write_text("damaged")
+    assert "state.safetensors is damaged" in cli("export", "ckpt", "x", "--module", "critic")[1]
+    assert cli("export", "ckpt", "model")[0] == 0
+    exported, saved = (Path(name, "model.safetensors") for name in ("model", "ckpt/latest"))
+    assert exported.read_bytes() == saved.read_bytes()
+    saved.write_bytes(saved.read_bytes()[:-4] + b"flip")
+    assert "model.safetensors is damaged" in cli("export", "ckpt", "x")[1]
 
 
 def test_export_and_load_weights(cli):

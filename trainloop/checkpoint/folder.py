@@ -5,7 +5,7 @@ It needs no torch, so that `inspect` answers at once.
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -66,10 +66,10 @@ def _why_no_checkpoint(path: Path) -> str:
     return problem
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    """The checkpoint at `path`, verified."""
+def open_checkpoint(path: str | Path, only: Container[str] | None = None) -> Checkpoint:
+    """The checkpoint at `path`, verified. With `only`, no other file is looked at."""
     path = find_checkpoint(path)
-    return Checkpoint(path, manifest.verify(path))
+    return Checkpoint(path, manifest.verify(path, only))
 
 
 class RunFolder:
@@ -151,6 +151,10 @@ class RunFolder:
         latest = self.path / "latest"
         is_missing = latest.is_symlink() and not latest.exists()
         return [f"{self.path / os.readlink(latest)} is missing"] if is_missing else []
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is one of this run's own, and not set aside or from elsewhere."""
+        return checkpoint.path.resolve() == self.path.resolve() / checkpoint.name
 
     def has_set_aside(self, name: str, digest: str) -> bool:
         """Whether the same state was saved under this name before the run went back."""
@@ -250,13 +254,12 @@ class RunFolder:
                 for name in _POINTERS:
                     files.point(self.path / name, None)
                 return aside
-            home = start.path.resolve()
-            is_here = home == self.path.resolve() / start.name
+            is_here, home = self.holds(start), start.path.resolve().parent
             # Copied first, since `start` may be among what is about to move.
             copies = [] if is_here else self._stage_copies(start)
             aside = self._set_aside(after=start if is_here else None)
             ends = start.manifest["logs"]["marks"]
-            log_ends.rewind(self.path, ends, source=self.path if is_here else home.parent)
+            log_ends.rewind(self.path, ends, source=self.path if is_here else home)
             for staged in copies:
                 self._publish(staged)
             self._point_to(start.manifest)

@@ -1,7 +1,7 @@
 """How a captured state is spread over a checkpoint's files, and read from them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainloop import bulk
 from trainloop.checkpoint.encoding import Encoder, decode
-from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
 from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
 from trainloop.errors import DamagedCheckpoint, TrainloopError
 from trainloop.state import RunState
@@ -70,6 +70,12 @@ def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
         raise DamagedCheckpoint(f"{checkpoint.path} cannot be read: {error!r}") from error
 
 
+def _load(checkpoint: Checkpoint, name: str, copied: bool = False) -> dict[str, Tensor]:
+    if name not in checkpoint.manifest["files"]:
+        return {}
+    return _load_copies(checkpoint.path / name) if copied else load_file(checkpoint.path / name)
+
+
 def _load_copies(path: Path) -> dict[str, Tensor]:
     """The file is unmapped after each part, or it would all be in memory beside the copies."""
     copies: dict[str, Tensor] = {}
@@ -97,17 +103,29 @@ def read(
     `optimizers` says how to give their tensors. None leaves the optimizers out.
     """
 
-    def load(name: str, loader: Callable[[Path], dict[str, Tensor]] = load_file) -> Any:
-        return loader(checkpoint.path / name) if name in checkpoint.manifest["files"] else {}
-
     with malformed_as_damage(checkpoint):
         tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
-        rest = load(_OTHER_TENSORS_FILE)
+        rest = _load(checkpoint, _OTHER_TENSORS_FILE)
         captured = Captured(processes=decode(tree["processes"], rest))
-        captured.weights = {"model": decode(tree["model"], load(MODEL_FILE))}
+        captured.weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
         captured.weights |= decode(tree["weights"], rest)
         if optimizers:
             captured.owns_optimizers = optimizers == "copied"
-            tensors = load(_OPTIMIZER_FILE, _load_copies if optimizers == "copied" else load_file)
+            tensors = _load(checkpoint, _OPTIMIZER_FILE, copied=captured.owns_optimizers)
             captured.optimizers = decode(tree["optimizers"], tensors)
         return captured
+
+
+@bulk.collector_paused()
+def read_weights(path: str | Path, only_model: bool) -> dict[str, dict[str, Any]]:
+    """Each module's weights by its path. It verifies and reads only the files that hold them."""
+    needed = (
+        [STATE_FILE, MODEL_FILE] if only_model else [STATE_FILE, MODEL_FILE, _OTHER_TENSORS_FILE]
+    )
+    checkpoint = open_checkpoint(path, only=needed)
+    with malformed_as_damage(checkpoint):
+        tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
+        weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
+        if not only_model:
+            weights |= decode(tree["weights"], _load(checkpoint, _OTHER_TENSORS_FILE))
+        return weights

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -116,9 +117,10 @@ def _fits(value: Any, shape: Any) -> bool:
     return isinstance(value, shape) and (shape is not int or 0 <= value < 2**63)
 
 
-def verify(checkpoint: Path) -> Manifest:
-    """The manifest, once every file is found to be as it was written."""
+def verify(checkpoint: Path, only: Container[str] | None = None) -> Manifest:
+    """The manifest, once every file, or each in `only`, is found to be as it was written."""
     manifest = read(checkpoint)
+    names = [name for name in manifest["files"] if only is None or name in only]
 
     def check(name: str) -> None:
         path, entry = checkpoint / name, manifest["files"][name]
@@ -131,7 +133,7 @@ def verify(checkpoint: Path) -> Manifest:
 
     try:
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(check, manifest["files"]))
+            list(pool.map(check, names))
     except OSError as error:
         raise ResumeError(f"cannot read {checkpoint}: {error}") from None
     return manifest

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from trainloop.checkpoint import format
-from trainloop.checkpoint.folder import open_checkpoint
 from trainloop.errors import ResumeError, suggest
 from trainloop.tracking import modules
 from trainloop.tracking.captured import Reference
@@ -14,7 +13,7 @@ from trainloop.tracking.captured import Reference
 
 def read_weights(checkpoint: str | Path, module: str = "model") -> dict[str, Any]:
     """The weights of `model`, or of another module on the Trainer, such as `ema.module`."""
-    found = format.read(open_checkpoint(checkpoint), optimizers=None).weights
+    found = format.read_weights(checkpoint, only_model=module.split(".")[0] == "model")
     by_name = {path.removeprefix("trainer."): weights for path, weights in found.items()}
     # `ema.module` is a part of `ema`, and its weights are those that start with "module.".
     owner = next((name for name in by_name if f"{module}.".startswith(f"{name}.")), "")

@@ -27,6 +27,12 @@ def run(options: Namespace) -> int:
         for name in old | new
         if name not in old or name not in new or content_hash(old[name]) != content_hash(new[name])
     ]
+    if not names:
+        print(
+            "Every value is equal, but the digests differ. So the states differ in the order of "
+            "their entries, in which entries are one object, or in a tensor's layout in memory."
+        )
+        return 1
     shown = names if options.all else names[:_ROWS_SHOWN]
     width = max(map(len, shown), default=0)
     for name in shown:
@@ -36,7 +42,7 @@ def run(options: Namespace) -> int:
             print(f"{name:<{width}}  only in {options.paths[1 if name in new else 0]}")
     more = " --all lists them." if len(shown) < len(names) else ""
     print(f"{len(names)} of {len(old | new)} entries differ.{more}")
-    return 1 if names else 0
+    return 1
 
 
 def _leaves(checkpoint: Checkpoint) -> dict[str, Any]:
