@@ -1,6 +1,9 @@
-"""Reading the text files that users write."""
+"""Reading the text files that users write or edit."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trainloop.errors import UsageError
 
@@ -15,3 +18,12 @@ def read_text(path: str | Path) -> str:
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json_lines(data: bytes) -> list[dict[str, Any]]:
+    """The objects in a log. Any other line is passed over: a kill may have cut it off."""
+    found = []
+    for line in data.splitlines():
+        with suppress(ValueError):
+            found.append(json.loads(line))
+    return [value for value in found if isinstance(value, dict)]

@@ -509,6 +509,8 @@ class Trainer:
         row = position | values | self.__meter.take("hooks")
         row.update(position)  # a logged value that is called "step" must not replace it
         self.__logs.add_row(row)
+        if self.__attempt:
+            self.__attempt.note_row(row)
         if processes.is_main() and self.__is_overridden("on_log"):
             with state.rng.preserved():
                 state.rng.use("hooks", state.step, _ON_LOG)

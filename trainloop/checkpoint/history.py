@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.checkpoint import files
+from trainloop.text import parse_json_lines
 
 
 class History:
@@ -21,7 +22,7 @@ class History:
         return self._status_path.read_text().strip() if self._status_path.is_file() else None
 
     def events(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._read().splitlines() if line.strip()]
+        return parse_json_lines(self._read())
 
     def has(self, details: dict[str, Any]) -> bool:
         """Whether any event has all of these details."""

@@ -1,6 +1,6 @@
 """Where a run's logs ended at a checkpoint, and cutting them back to there.
 
-Logs only grow, so a checkpoint records their sizes, and no log is ever parsed.
+Logs only grow, so a checkpoint records their sizes, and cutting one back parses nothing.
 """
 
 import os
@@ -15,6 +15,8 @@ from trainloop.checkpoint import files
 LogEnds = dict[str, dict[str, Any]]
 _EVENTS = "events.out.tfevents.{:010d}.trainloop"
 _TAIL_BYTES = 256
+# Some 20,000 rows. A step back may pass over millions.
+_MAX_READ_BYTES = 4 * 2**20
 
 
 def _event_files(folder: Path) -> list[Path]:
@@ -56,6 +58,16 @@ def have_other_content(folder: Path, saved: LogEnds) -> bool:
         if _size(path) and not was_empty and not _valid_size(path, saved.get(name)):
             return True
     return False
+
+
+def metrics_after(folder: Path, saved: LogEnds) -> bytes:
+    """How metrics.jsonl goes on after the checkpoint. Nothing, if it is not the log that it saw."""
+    path, end = paths(folder)["metrics"], saved.get("metrics")
+    if end is None or end["size"] >= _size(path) or _end_at(path, end["size"]) != end:
+        return b""
+    with path.open("rb") as file:
+        file.seek(end["size"])
+        return file.read(_MAX_READ_BYTES)
 
 
 def copy_logs(source: Path, target: Path) -> None:

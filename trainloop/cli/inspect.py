@@ -115,7 +115,9 @@ def _run_lines(report: dict[str, Any]) -> Iterator[str]:
     yield "\nhistory"
     for event in report["history"][-_EVENTS_SHOWN:]:
         what = event["status"]
-        if what == "running":
+        if "not_reproduced" in event:
+            what = f"differed from its earlier log ({event['not_reproduced']})"
+        elif what == "running":
             what = f"continued from {event['from']}" if event["from"] else "started"
         notes = [f"{key} {old} -> {new}" for key, (old, new) in event.get("changes", {}).items()]
         if "error" in event:

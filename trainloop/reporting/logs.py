@@ -6,6 +6,7 @@ A checkpoint records the files' sizes, so all that was logged before it must be 
 import json
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainloop.errors import SaveError
 from trainloop.state import RunState
+
+
+def as_logged(row: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN and no infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}
 
 
 class _Appender:
@@ -68,8 +74,8 @@ class Logs:
     def add_row(self, row: dict[str, float]) -> None:
         if not self._files:
             return
-        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        self._files["metrics"].write(json.dumps(finite, ensure_ascii=False).encode() + b"\n")
+        line = json.dumps(as_logged(row), ensure_ascii=False)
+        self._files["metrics"].write(line.encode() + b"\n")
         event = Event(wall_time=time.time(), step=int(row["step"]))
         for name, value in row.items():
             if name not in ("step", "epoch"):

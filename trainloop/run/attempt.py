@@ -19,6 +19,7 @@ from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
 from trainloop.run import changes, messages, resume, runtime
 from trainloop.run.evaluation import EvaluationGuard
+from trainloop.run.lost_steps import LostSteps
 from trainloop.run.opening import Opening
 from trainloop.run.plan import Plan, check_space
 from trainloop.state import RunState, is_due
@@ -72,11 +73,19 @@ class Attempt:
         if checkpoint := opening.checkpoint:
             self._newest = Written(checkpoint.path, checkpoint.manifest["digest"])
             self._last_save_point = checkpoint.save_point
+        self._lost_steps = self._find_lost_steps()
         self._has_stepped = False
         self._owes_end_record = False
         self._overdue_batch = plan.overdue_batch
 
     # Resuming.
+
+    def _find_lost_steps(self) -> LostSteps | None:
+        """None unless the run is to repeat what it did after the checkpoint."""
+        folder, checkpoint = self._folder, self._opening.checkpoint
+        if not (folder and checkpoint and processes.is_main()) or self._comparison.changes:
+            return None
+        return LostSteps(folder, checkpoint) if folder.holds(checkpoint) else None
 
     def read_checkpoint(self) -> resume.Saved | None:
         """None for a new run, and for a second `fit` on a Trainer that has no folder."""
@@ -130,6 +139,10 @@ class Attempt:
         if state.batch > self._overdue_batch and state.batch > 2 * (self._data.length or 0):
             say("The loader is far past its length. If it is endless, set train.max_steps.")
             self._overdue_batch = math.inf
+
+    def note_row(self, row: dict[str, float]) -> None:
+        if self._lost_steps:
+            self._lost_steps.check(row)
 
     def request_stop(self) -> None:
         self._signals.stop_requested = True
