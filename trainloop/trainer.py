@@ -108,6 +108,7 @@ class Trainer:
         self.__tracker: Tracker | None = None
         # An error may have left the state half-way through a step or a restore.
         self.__is_torn = False
+        self.__may_draw_in_update = True
         # The call of `fit` and the step that are under way.
         self.__attempt: Attempt | None = None
         self.__update: Update | None = None
@@ -174,6 +175,10 @@ class Trainer:
             stack.push(attempt.close)
             attempt.begin(saved)
             del saved  # it keeps the checkpoint's files mapped
+            # torch's own optimizers draw no random numbers, but any other code may.
+            is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
+            is_custom = any(map(self.__is_overridden, ("train_step", "optimizer_step")))
+            self.__may_draw_in_update = is_custom or not is_torchs
             is_shared = self.__parallel.exchanges_gradients
             if self.scaler or self.scheduler or config.clip_grad_norm or is_shared:
                 stack.enter_context(forbid_direct_steps(parts.optimizers, lambda: self.__update))
@@ -301,7 +306,7 @@ class Trainer:
         optimizer = optimizer or self.optimizer
         update = self.__current_update()
         update.complete_gradients(optimizer)
-        with update.equal_draws(self.__may_draw_in_update()):
+        with update.equal_draws(self.__may_draw_in_update):
             norm = clip_gradients(optimizer, self.config.clip_grad_norm)
             if not update.is_overflow(norm):
                 self.__report_update(optimizer, norm)
@@ -330,12 +335,11 @@ class Trainer:
         cls.optimizer_step = optimizer_step  # type: ignore[method-assign]
 
     def __report_update(self, optimizer: Optimizer, norm: Tensor | None) -> None:
-        if norm is not None:
-            self.__meter.require_finite("gradient norm", norm)
+        number = None if norm is None else self.__meter.require_finite("gradient norm", norm)
         if optimizer is self.optimizer:
             self.__meter.replace("lr", optimizer.param_groups[0]["lr"])
-            if norm is not None:
-                self.__meter.add("grad_norm", norm, self.__current_update().own_loss_weight)
+            if number is not None:
+                self.__meter.add("grad_norm", number, self.__current_update().own_loss_weight)
 
     def __reevaluate(self, optimizer: Optimizer) -> Tensor:
         """The closure for an optimizer such as LBFGS: the same batches at the current weights."""
@@ -527,12 +531,6 @@ class Trainer:
         weight = self.__current_update().loss_weight_of(batch)
         return self.loss_weight(batch) if weight is None else weight
 
-    def __may_draw_in_update(self) -> bool:
-        """torch's own optimizers draw no random numbers, but any other code may."""
-        is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
-        is_custom = self.__is_overridden("train_step") or self.__is_overridden("optimizer_step")
-        return is_custom or not is_torchs
-
     def __is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]
 
@@ -568,6 +566,7 @@ _UNTRACKED_ATTRIBUTES = (
     "_Trainer__eval_data",
     "_Trainer__is_torn",
     "_Trainer__logs",
+    "_Trainer__may_draw_in_update",
     "_Trainer__meter",
     "_Trainer__observer",
     "_Trainer__parallel",

@@ -60,7 +60,7 @@ def _first_array(value: Any) -> Any:
     if getattr(value, "ndim", 0):
         return value
     items: Any = ()
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = value
     elif isinstance(value, _MAPPINGS):
         items = value.values()

@@ -46,11 +46,16 @@ class Meter:
         """Report the newest step's value, and no mean."""
         self._queue.append((self._state.step + 1, "newest", name, _unchanging(name, value), 1))
 
-    def require_finite(self, name: str, value: Tensor) -> None:
-        """If it is not, `settle` raises `Diverged`. That comes before every row and every save."""
+    def require_finite(self, name: str, value: Tensor) -> Any:
+        """If it is not, `settle` raises `Diverged`. That comes before every row and every save.
+
+        Returns the value as it was queued, which is quicker to log than the tensor.
+        """
         if value.numel() != 1:
             raise UsageError(f"the {name} has the shape {list(value.shape)}. Take its mean.")
-        self._queue.append((self._state.step + 1, "finite", name, _unchanging(name, value), 1))
+        number = _unchanging(name, value)
+        self._queue.append((self._state.step + 1, "finite", name, number, 1))
+        return number
 
     def count_step(self, samples: int) -> None:
         self._steps += 1

@@ -178,21 +178,22 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | Non
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        _coalesce(parameters)  # torch leaves sparse gradients marked as not coalesced
+        for parameter in parameters:
+            _coalesced_gradient(parameter)  # torch leaves a sparse one marked as not coalesced
     return norm
 
 
-def _coalesce(parameters: list[Tensor]) -> None:
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-
-
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:
-    """As dense tensors that can be changed in place: of a sparse gradient, its values."""
-    _coalesce(parameters)
-    gradients = [parameter.grad for parameter in parameters]
-    return [one._values() if one.is_sparse else one for one in gradients if one is not None]
+    return [one for one in map(_coalesced_gradient, parameters) if one is not None]
+
+
+def _coalesced_gradient(parameter: Tensor) -> Tensor | None:
+    """Coalesce a sparse gradient, and give its values, which can be changed in place."""
+    gradient = parameter.grad
+    if gradient is None or not gradient.is_sparse:
+        return gradient
+    parameter.grad = gradient.coalesce()
+    return parameter.grad._values()
 
 
 def clear_gradients(parameters: Iterable[Tensor]) -> None:
