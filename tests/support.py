@@ -119,6 +119,26 @@ class Recording(Trainer):
         return [index for own, ids, _ in self.seen if own == epoch for index in ids]
 
 
+class Crash(Exception):
+    pass
+
+
+class Crashing(Trainer):
+    transient = ("crash_at",)
+    crash_at = None
+
+    def train_step(self, batches):
+        if self.state.step == self.crash_at:
+            raise Crash
+        return super().train_step(batches)
+
+
+def crash(trainer, step):
+    trainer.crash_at = step
+    with pytest.raises(Crash):
+        trainer.fit()
+
+
 def weights(trainer):
     return content_hash(dict(trainer.model.state_dict()))
 

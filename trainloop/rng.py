@@ -1,6 +1,6 @@
 """Randomness as a function of position.
 
-The derivations here are substream of the checkpoint format: changing one changes every run.
+The derivations here are part of the checkpoint format: changing one changes every run.
 """
 
 import random

@@ -81,7 +81,6 @@ class Trainer:
         eval_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
     ) -> None:
-        # The loop's own names have two underscores, which leaves all others to a subclass.
         self.config = config
         self.device = runtime.pick_device(config.device)
         """Where the model and each batch are."""
@@ -95,6 +94,9 @@ class Trainer:
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
         """The loss scale under fp16, and otherwise None."""
+
+        # The loop's own names have two underscores, which leaves all others to a subclass.
+        # A new one must be added to _UNTRACKED_ATTRIBUTES, at the end of this file.
         self.__data = open_source(loader, config.seed, "data")
         self.__eval_data = EvalSources()
         self.__scheduler_factory = SchedulerFactory(scheduler, self.optimizer)
@@ -108,6 +110,7 @@ class Trainer:
         self.__tracker: Tracker | None = None
         # An error may have left the state half-way through a step or a restore.
         self.__is_torn = False
+        # Whether `optimizer_step` may draw random numbers, and so needs to be seeded.
         self.__may_draw_in_update = True
         # The call of `fit` and the step that are under way.
         self.__attempt: Attempt | None = None
@@ -165,7 +168,9 @@ class Trainer:
             if not has_trained:
                 self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
             tracker = self.__tracker or self.__start_tracking()
-            if config.monitor:  # the evaluation data then decides which checkpoint is the best
+            # With a monitor, the evaluation data decides which checkpoint is the best. This comes
+            # after the tracker, since loading samples may fill a cache that is on `self`.
+            if config.monitor:
                 plan.settings.update(self.__eval_data.identify(self.eval_loader, config.seed))
             attempt = Attempt(opening, plan, tracker, parts, state, data, self.__meter, self.__logs)
             saved = attempt.read_checkpoint()
@@ -175,14 +180,19 @@ class Trainer:
             stack.push(attempt.close)
             attempt.begin(saved)
             del saved  # it keeps the checkpoint's files mapped
-            # torch's own optimizers draw no random numbers, but any other code may.
-            is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
-            is_custom = any(map(self.__is_overridden, ("train_step", "optimizer_step")))
-            self.__may_draw_in_update = is_custom or not is_torchs
-            is_shared = self.__parallel.exchanges_gradients
-            if self.scaler or self.scheduler or config.clip_grad_norm or is_shared:
-                stack.enter_context(forbid_direct_steps(parts.optimizers, lambda: self.__update))
+            stack.enter_context(self.__guard_updates(parts))
             yield attempt
+
+    def __guard_updates(self, parts: Parts) -> AbstractContextManager[None]:
+        """Decide whether updates are seeded, and forbid `optimizer.step()` where it is wrong."""
+        # torch's own optimizers draw no random numbers, but any other code may.
+        is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
+        is_custom = self.__is_overridden("train_step") or self.__is_overridden("optimizer_step")
+        self.__may_draw_in_update = is_custom or not is_torchs
+        is_shared = self.__parallel.exchanges_gradients
+        if self.scaler or self.scheduler or self.config.clip_grad_norm or is_shared:
+            return forbid_direct_steps(parts.optimizers, lambda: self.__update)
+        return nullcontext()
 
     def __forget_attempt(self) -> None:
         self.__attempt = None
@@ -221,11 +231,11 @@ class Trainer:
         if self.__observer:
             self.__observer.see_batches(window.batches)
         state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
-        weights = [float(self.loss_weight(batch)) for batch in window.batches]
+        loss_weights = [float(self.loss_weight(batch)) for batch in window.batches]
         samples = sum(map(count_samples, window.batches))
         batches = [to_device(batch, self.device) for batch in window.batches]
         self.__update = update = Update(
-            batches, window.numbers, weights, state, self.scaler, self.__parallel
+            batches, window.numbers, loss_weights, state, self.scaler, self.__parallel
         )
         try:
             values = self.train_step(list(batches))

@@ -15,33 +15,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import DEVICES, ENVIRONMENT, build, build_full, rows
+from tests.support import DEVICES, ENVIRONMENT, Crashing, build, build_full, crash, rows
 from trainloop import Trainer, UsageError
 
 
-class Crash(Exception):
-    pass
-
-
-class Illustrated(Trainer):
-    transient = ("crash_at",)
-    crash_at = None
-
+class Illustrated(Crashing):
     def train_step(self, batches):
-        if self.state.step == self.crash_at:
-            raise Crash
         self.log(größe=self.state.step)
         return super().train_step(batches)
 
     def on_epoch_end(self):
         self.writer.add_text("note", f"epoch {self.state.epoch}")
         self.writer.add_image("picture", torch.rand(3, 4, 4))
-
-
-def crash(trainer, step):
-    trainer.crash_at = step
-    with pytest.raises(Crash):
-        trainer.fit()
 
 
 def test_rows_hold_running_means_and_the_same_after_a_crash():

@@ -5,27 +5,15 @@ import time
 from functools import partial
 from pathlib import Path
 
-import pytest
-
-from tests.support import build
-from trainloop import Trainer
+from tests.support import Crashing, build, crash
 from trainloop.checkpoint.history import History
 from trainloop.cli.main import main
 
 
-class Crash(Exception):
-    pass
-
-
-class Exposed(Trainer):
+class Exposed(Crashing):
     """From step 7 on, its loss depends on a variable that no checkpoint holds."""
 
-    transient = ("crash_at",)
-    crash_at = None
-
     def compute_loss(self, batch):
-        if self.state.step == self.crash_at:
-            raise Crash
         self.log(clock=time.perf_counter())
         factor = float(os.getenv("LOSS_FACTOR", 1)) if self.state.step >= 6 else 1
         return super().compute_loss(batch) * factor
@@ -34,19 +22,13 @@ class Exposed(Trainer):
 make = partial(build, Exposed, log_every_steps=1)
 
 
-def crash_after_step_nine():
-    (trainer := make()).crash_at = 9
-    with pytest.raises(Crash):
-        trainer.fit()
-
-
 def verdicts(capsys):
     lines = capsys.readouterr().out.splitlines()
     return [line for line in lines if "trained again" in line or "Warning" in line]
 
 
 def test_lost_steps_that_come_out_the_same_are_reported_once(capsys):
-    crash_after_step_nine()
+    crash(make(), 9)
     with Path("ckpt/metrics.jsonl").open("a") as log:
         log.write('{"step": 10, "epo')
     make().fit()
@@ -56,7 +38,7 @@ def test_lost_steps_that_come_out_the_same_are_reported_once(capsys):
 
 
 def test_the_first_step_that_differs_is_named_and_recorded(capsys, monkeypatch):
-    crash_after_step_nine()
+    crash(make(), 9)
     monkeypatch.setenv("LOSS_FACTOR", "2")
     assert make().fit().finished
     (warning,) = verdicts(capsys)
@@ -75,7 +57,7 @@ def test_a_clean_stop_loses_no_step(capsys):
 
 
 def test_another_cadence_of_logging_is_no_difference(capsys):
-    crash_after_step_nine()
+    crash(make(), 9)
     make(log_every_steps=4).fit()
     assert verdicts(capsys) == []
 

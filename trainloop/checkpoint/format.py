@@ -102,13 +102,11 @@ def read(
 
     `optimizers` says how to give their tensors. None leaves the optimizers out.
     """
-
     with malformed_as_damage(checkpoint):
         tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
         rest = _load(checkpoint, _OTHER_TENSORS_FILE)
         captured = Captured(processes=decode(tree["processes"], rest))
-        captured.weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
-        captured.weights |= decode(tree["weights"], rest)
+        captured.weights = _decode_weights(checkpoint, tree, rest)
         if optimizers:
             captured.owns_optimizers = optimizers == "copied"
             tensors = _load(checkpoint, _OPTIMIZER_FILE, copied=captured.owns_optimizers)
@@ -119,13 +117,21 @@ def read(
 @bulk.collector_paused()
 def read_weights(path: str | Path, only_model: bool) -> dict[str, dict[str, Any]]:
     """Each module's weights by its path. It verifies and reads only the files that hold them."""
-    needed = (
-        [STATE_FILE, MODEL_FILE] if only_model else [STATE_FILE, MODEL_FILE, _OTHER_TENSORS_FILE]
-    )
+    needed = [STATE_FILE, MODEL_FILE]
+    if not only_model:
+        needed.append(_OTHER_TENSORS_FILE)
     checkpoint = open_checkpoint(path, only=needed)
     with malformed_as_damage(checkpoint):
         tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
-        weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
-        if not only_model:
-            weights |= decode(tree["weights"], _load(checkpoint, _OTHER_TENSORS_FILE))
-        return weights
+        rest = None if only_model else _load(checkpoint, _OTHER_TENSORS_FILE)
+        return _decode_weights(checkpoint, tree, rest)
+
+
+def _decode_weights(
+    checkpoint: Checkpoint, tree: dict[str, Any], rest: dict[str, Tensor] | None
+) -> dict[str, dict[str, Any]]:
+    """The model's, and those of the other modules if their tensors are given as `rest`."""
+    weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
+    if rest is not None:
+        weights |= decode(tree["weights"], rest)
+    return weights

@@ -96,7 +96,10 @@ def _is_standard(loader: Any) -> bool:
 
 
 def is_data_of(loader: Any, eval_loader: Any) -> Callable[[Any], bool]:
-    """A test for any loader, and for the datasets of these. Their state is a source's business."""
+    """A function that is true for any loader, and for the datasets inside these two.
+
+    The tracker passes over those, since a source saves their state.
+    """
     found = slots({"train": loader, "eval": eval_loader})
     datasets = {id(slot.value) for slot in found if isinstance(slot.value, Dataset)}
     return lambda value: id(value) in datasets or isinstance(value, SeededLoader | DataLoader)

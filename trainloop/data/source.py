@@ -14,7 +14,7 @@ from trainloop.parallel import processes
 from trainloop.state import RunState
 from trainloop.tracking import settings
 
-# Data is identified under this seed, so that a change of the run's seed is not one of the data.
+# Data is identified under this fixed seed, so that another run seed does not look like other data.
 PROBE_SEED = "probe"
 
 
@@ -247,9 +247,13 @@ class Source(ABC):
             size //= processes.size()
         with closing(items):
             limit = self.step_limit * size - self._taken if self.step_limit else None
-            yield from self._load(self._cut(islice(items, limit), position, size), position)
+            yield from self._load(
+                self._into_windows(islice(items, limit), position, size), position
+            )
 
-    def _cut(self, items: Iterator[Any], position: Position, size: int) -> Iterator[Window]:
+    def _into_windows(
+        self, items: Iterator[Any], position: Position, size: int
+    ) -> Iterator[Window]:
         """Windows of items. It looks ahead, so an epoch's last step is known to be the last."""
         rank, count, taken = processes.rank(), processes.size(), self._taken
         # With drop_last, only a full window counts as more to come.

@@ -135,7 +135,8 @@ class Attempt:
             size = self._capture().nbytes
             check_space(self._folder.path, self._config, state, self._plan, size)
         self._has_stepped = True
-        # The plan has twice the length at the start. A curriculum may have added data since.
+        # The first limit is twice the loader's length at the start. The length is asked for again
+        # only past that, since it may be slow to get, and a curriculum may have added data.
         if state.batch > self._overdue_batch and state.batch > 2 * (self._data.length or 0):
             say("The loader is far past its length. If it is endless, set train.max_steps.")
             self._overdue_batch = math.inf
