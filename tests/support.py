@@ -6,6 +6,8 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -164,3 +166,64 @@ def python(*arguments, env=None, timeout=240):
         text=True,
         timeout=timeout,
     )
+
+
+def in_fork(job):
+    """What `job` returns or raises in a copy of this process, whose globals die with it."""
+    ours, theirs = multiprocessing.Pipe()
+
+    def child():
+        try:
+            theirs.send((job(), None))
+        except BaseException as error:
+            traceback.print_exc()
+            theirs.send((None, error))
+
+    (process := multiprocessing.Process(target=child)).start()
+    theirs.close()
+    result, error = ours.recv()
+    process.join()
+    if error:
+        raise error
+    return result
+
+
+def assert_same_end(make, stops=(3, 5, 7, 10), run=lambda job: job()):
+    """One run that is stopped at each of these steps ends on the weights and the digest."""
+
+    def end(**config):
+        trainer = make(**config)
+        return trainer.fit().digest, weights(trainer)
+
+    folder = tempfile.mkdtemp(dir=".")
+    expected = run(partial(end, checkpoint_dir=f"{folder}/straight"))
+    for stop in stops:
+        run(partial(end, checkpoint_dir=f"{folder}/resumed", stop_at_step=stop))
+    assert run(partial(end, checkpoint_dir=f"{folder}/resumed")) == expected
+    return expected[1]
+
+
+def subclass(start=None, step=None, epoch_end=None, transient=()):
+    """A Trainer from functions of `self`. What `step` returns scales the loss."""
+
+    class Custom(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            if start:
+                start(self)
+
+        def compute_loss(self, batch):
+            factor = step(self) if step else None
+            return super().compute_loss(batch) * (1 if factor is None else factor)
+
+        def on_epoch_end(self):
+            if epoch_end:
+                epoch_end(self)
+
+    Custom.transient = transient
+    return Custom
+
+
+def setting(**values):
+    """For `subclass`: sets attributes to what these functions return."""
+    return lambda self: vars(self).update({name: make() for name, make in values.items()})

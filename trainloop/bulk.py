@@ -33,8 +33,10 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def hashes(tensors: Iterable[Tensor]) -> list[str]:
-    return _map(content_hash, count_cores(), [(tensor.detach(),) for tensor in tensors])
+def hashes(arrays: Iterable[Any]) -> list[str]:
+    """Of tensors or NumPy arrays."""
+    rows = [(one.detach() if isinstance(one, Tensor) else one,) for one in arrays]
+    return _map(content_hash, count_cores(), rows)
 
 
 @torch.no_grad()
@@ -61,7 +63,8 @@ def _map(
 
 
 def _suits_a_thread(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
     # Another thread would lack this one's CUDA stream and inference mode.
     is_portable = tensor.is_cpu and not tensor.is_inference()
-    return is_plain and is_portable and tensor.nbytes >= _LARGE_BYTES
+    return is_portable and tensor.nbytes >= _LARGE_BYTES

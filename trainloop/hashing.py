@@ -32,10 +32,15 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:
-    """Equal for equal content, in any process. Objects for which `skip` is true count by type."""
+def content_hash(value: Any, stand_in: Callable[[Any], Any] | None = None) -> str:
+    """Equal for equal content, in any process.
+
+    With `stand_in`, an object for which it returns anything counts by its type and that alone, and
+    each object counts only once, so that a tangled graph takes no longer than its size.
+    """
     hasher = xxhash.xxh3_64()
-    parents: set[int] = set()
+    # Holding each object keeps its id unique.
+    entered: dict[int, Any] = {}
 
     def add(value: Any) -> None:
         hasher.update(type(value).__name__.encode())
@@ -43,40 +48,54 @@ def content_hash(value: Any, skip: Callable[[Any], bool] | None = None) -> str:
             hasher.update(value.tobytes())
         elif isinstance(value, SCALAR_TYPES):
             hasher.update(repr(value).encode())
-        elif id(value) in parents or (skip and skip(value)):
+        elif id(value) in entered:
             return
-        elif isinstance(value, torch.Tensor) and _is_dense(value):
+        elif stand_in and (token := stand_in(value)):
+            hasher.update(repr(token).encode())
+        elif isinstance(value, torch.Tensor) and is_dense(value):
             hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
             hasher.update(tensor_bytes(value).data)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             hasher.update(f"{value.dtype}{value.shape}".encode())
-            hasher.update(value.tobytes())
+            hasher.update(
+                np.ascontiguousarray(value).reshape(-1).view(np.uint8).data if value.nbytes else b""
+            )
         else:
-            parents.add(id(value))
-            for part in _parts(value, skip):
+            entered[id(value)] = value
+            for part in _parts(value, stand_in):
                 add(part)
-            parents.remove(id(value))
+            if not stand_in or isinstance(value, tuple):
+                del entered[id(value)]
             hasher.update(b")")
 
     add(value)
     return hasher.hexdigest()
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
-    return tensor.layout == torch.strided and not is_special
+def is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    cls = type(tensor)
+    return cls is torch.Tensor or not (torch.nn.parameter.is_lazy(tensor) or is_wrapper(cls))
 
 
-def _parts(value: Any, skip: Callable[[Any], bool] | None) -> Any:
+def is_wrapper(cls: Any) -> bool:
+    """Whether this class of tensors keeps its numbers in other tensors, as a quantised one does."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _parts(value: Any, stand_in: Callable[[Any], Any] | None) -> Any:
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, list | tuple):
         return value
     if isinstance(value, set | frozenset):
-        return sorted(content_hash(item, skip) for item in value)
+        return sorted(content_hash(item, stand_in) for item in value)
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             return value.unbind()
+        if is_wrapper(type(value)):
+            return [vars(value)]
         return [] if value.layout == torch.strided else [value.to_dense()]
     if is_generator(value):
         return [get_state(value)]

@@ -26,11 +26,13 @@ from trainloop.reporting.meter import Meter
 from trainloop.rng import RngStreams
 from trainloop.run import mistakes, runtime, scores
 from trainloop.run.attempt import Attempt
+from trainloop.run.data_watch import DataWatch
 from trainloop.run.evaluation import EvalSources, borrowing_checkpoint, eval_mode
 from trainloop.run.factories import SchedulerFactory, build_optimizer
 from trainloop.run.observer import Observer
 from trainloop.run.opening import Request, open_run
 from trainloop.run.plan import make_plan
+from trainloop.run.tracking import Tracking, describe_run
 from trainloop.run.update import (
     LossScaler,
     Update,
@@ -39,8 +41,9 @@ from trainloop.run.update import (
     forbid_direct_steps,
 )
 from trainloop.state import RunState, is_due
+from trainloop.tracking import code, own_values
 from trainloop.tracking.parts import Parts
-from trainloop.tracking.tracker import Tracker
+from trainloop.tracking.tracker import SHALLOW_CELLS, Roots, Tracker
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -107,7 +110,9 @@ class Trainer:
         # Only `verify` sets one.
         self.__observer: Observer | None = None
         # None until this Trainer has trained or been restored.
-        self.__tracker: Tracker | None = None
+        self.__tracking: Tracking | None = None
+        # The ids that a subclass's `__init__` has made, which a resume keeps. See `own_values`.
+        self.__made_ids: set[Any] = set()
         # An error may have left the state half-way through a step or a restore.
         self.__is_torn = False
         # Whether `optimizer_step` may draw random numbers, and so needs to be seeded.
@@ -152,7 +157,7 @@ class Trainer:
     def __open(self, request: Request) -> Iterator[Attempt]:
         """Get the model ready, and bring it to where the run was."""
         config, state, data = self.config, self.state, self.__data
-        has_trained = self.__tracker is not None
+        has_trained = self.__tracking is not None
         if self.__attempt:
             raise UsageError("fit is already running on this Trainer")
         mistakes.check_setup(config, self.scaler, self.scheduler, self.eval_loader)
@@ -161,21 +166,22 @@ class Trainer:
             stack.enter_context(closing(data))
             stack.enter_context(closing(self.__eval_data))
             parts = self.__prepare_parts()
+            watch = self.__tracking.data.renewed() if self.__tracking else self.__watch_data(parts)
+            data.curriculum = watch.curricula[0]
             plan = make_plan(opening, state, data)
             mistakes.check_batches_per_process(
                 plan, data, parts, self.__is_overridden("train_step")
             )
             if not has_trained:
                 self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
-            tracker = self.__tracker or self.__start_tracking()
-            # With a monitor, the evaluation data decides which checkpoint is the best. This comes
-            # after the tracker, since loading samples may fill a cache that is on `self`.
-            if config.monitor:
-                plan.settings.update(self.__eval_data.identify(self.eval_loader, config.seed))
-            attempt = Attempt(opening, plan, tracker, parts, state, data, self.__meter, self.__logs)
+            tracking = self.__tracking or self.__start_tracking(watch)
+            description = describe_run(config, plan, tracking, self.__eval_data, self.eval_loader)
+            attempt = Attempt(
+                opening, plan, description, tracking, parts, state, data, self.__meter, self.__logs
+            )
             saved = attempt.read_checkpoint()
 
-            self.__tracker, self.__is_torn, self.__attempt = tracker, True, attempt
+            self.__tracking, self.__is_torn, self.__attempt = tracking, True, attempt
             stack.callback(self.__forget_attempt)
             stack.push(attempt.close)
             attempt.begin(saved)
@@ -199,7 +205,7 @@ class Trainer:
 
     def __prepare_parts(self) -> Parts:
         """Move each module on `self` to the device, make the processes agree on it, and compile."""
-        parts = Parts(self, _UNTRACKED_ATTRIBUTES)
+        parts = self.__roots().parts()
         parts.move_to(self.device)
         self.__parallel.prepare(parts.modules, parts.parameters)
         is_compiled = self.model._compiled_call_impl or hasattr(self.model, "_orig_mod")
@@ -207,15 +213,23 @@ class Trainer:
             self.model.compile()  # in place, so its attributes and its weights' names stay
         return parts
 
-    def __start_tracking(self) -> Tracker:
-        """Note what is on `self` now, so that a checkpoint can hold whatever training changes."""
+    def __roots(self) -> Roots:
+        """Where the search for state starts."""
         is_data = is_data_of(self.loader, self.eval_loader)
-        return Tracker(
-            self,
-            self.state.rng.generators,
-            self.device,
-            left_out=_UNTRACKED_ATTRIBUTES,
-            is_ignored=lambda value: is_data(value) or self.__logs.is_board(value),
+        return Roots(
+            self, _UNTRACKED_ATTRIBUTES, lambda one: is_data(one) or self.__logs.is_board(one)
+        )
+
+    def __watch_data(self, parts: Parts) -> DataWatch:
+        has_hooks = any(map(self.__is_overridden, _HOOKS))
+        return DataWatch(self.__roots(), parts, self.__data, self.device, has_hooks)
+
+    def __start_tracking(self, watch: DataWatch) -> Tracking:
+        """Note what is on `self` now, so that a checkpoint can hold whatever training changes."""
+        may_evaluate = self.eval_loader is not None or watch.has_hooks
+        runs_compute_loss = may_evaluate and not self.__is_overridden("eval_step")
+        return Tracking(
+            Tracker(self.__roots(), self.device, watch.curricula), watch, runs_compute_loss
         )
 
     # A step: one update of the weights.
@@ -228,6 +242,7 @@ class Trainer:
                 "dataset in on_epoch_end, or start the next phase with allow_change."
             )
         window = self.__data.take(Position.of(state), state.batches_per_step)
+        attempt.tracking.data.after_training_load()
         if self.__observer:
             self.__observer.see_batches(window.batches)
         state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
@@ -238,7 +253,8 @@ class Trainer:
             batches, window.numbers, loss_weights, state, self.scaler, self.__parallel
         )
         try:
-            values = self.train_step(list(batches))
+            with attempt.tracking.watching_step(state):
+                values = self.train_step(list(batches))
             if values is not None:
                 self.log(**_checked("train_step", values, Mapping))
         finally:
@@ -328,6 +344,9 @@ class Trainer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Wrap an override of `optimizer_step`, so gradients are summed and unscaled before it."""
         super().__init_subclass__(**kwargs)
+        code.count_as_users(cls)
+        if "__init__" in vars(cls):
+            cls.__init__ = own_values.noting_ids(cls.__init__)  # type: ignore[method-assign]
         override = cls.optimizer_step
         if override is _DEFAULT_METHODS["optimizer_step"] or hasattr(override, "is_wrapped"):
             return
@@ -375,7 +394,7 @@ class Trainer:
         if state.is_evaluation_due(config):
             was_cut = not self.__score(attempt, is_periodic=True)
         if state.epoch_exhausted and not was_cut:
-            self.__end_epoch()
+            self.__end_epoch(attempt)
         attempt.agree_on_stopping()
         is_over = state.is_over(config)
         if is_over and not was_cut:  # the last step is logged and evaluated, due or not
@@ -383,15 +402,18 @@ class Trainer:
             was_cut = not self.__score(attempt, is_periodic=False)
         state.evaluation_cut = was_cut
         state.finished = is_over and not was_cut
+        if attempt.tracking.data.settle_training(state.is_inside_epoch):
+            self.__data.close()  # persistent workers hold the data as it was
+            self.__eval_data.close()
         attempt.save_if_due()  # training waits here while the state is copied
 
-    def __end_epoch(self) -> None:
+    def __end_epoch(self, attempt: Attempt) -> None:
         state = self.state
         means = self.__meter.take("epoch")
         self.__schedule("epoch")
         if self.__is_overridden("on_epoch_end"):  # watching the data costs a walk over it
             state.rng.use("hooks", state.step, _ON_EPOCH_END)
-            with self.__data.watching_curriculum():
+            with attempt.tracking.watching_epoch_end():
                 self.on_epoch_end()
         self.__write_row({f"epoch/{name}": value for name, value in means.items()})
         if state.evaluated_step == state.step:
@@ -441,34 +463,54 @@ class Trainer:
                 stack.enter_context(processes.sharing_failure())
                 stack.enter_context(runtime.exact_arithmetic(self.config))
                 stack.callback(self.__meter.bookmark())
-                self.__prepare_parts()
+            parts = self.__attempt.parts if self.__attempt else self.__prepare_parts()
             if checkpoint is not None:
                 if self.__attempt:
                     self.__attempt.wait_for_save()  # it may be writing that very checkpoint
-                tracker = self.__tracker or self.__start_tracking()
-                stack.enter_context(borrowing_checkpoint(checkpoint, tracker, self.state))
+                tracking = self.__tracking or self.__start_tracking(self.__watch_data(parts))
+                stack.enter_context(borrowing_checkpoint(checkpoint, tracking.tracker, self.state))
+            if self.__tracking:
+                stack.enter_context(self.__tracking.evaluating(self.__eval_data.close))
             stack.enter_context(self.state.rng.preserved())
-            stack.enter_context(eval_mode(Parts(self, _UNTRACKED_ATTRIBUTES).modules.values()))
+            modules = parts.modules | self.__roots().parts(SHALLOW_CELLS).modules  # some may be new
+            stack.enter_context(eval_mode(modules.values()))
             loaders = self.eval_loader if loader is None else loader
             is_recurring = self.__attempt is not None and loader is None
-            sources = self.__eval_data.open(loaders, self.config.seed, keep_open=is_recurring)
+            with self.__loading():
+                opened = self.__eval_data.open(loaders, self.config.seed, keep_open=is_recurring)
+                sources = stack.enter_context(opened)
 
             metrics: dict[str, float] = {}
-            for prefix, source in stack.enter_context(sources).items():
-                outputs = self.__eval_pass(source)
-                if outputs is None:
-                    # A signal cut it short, and the loop discards the result. Any key gives NaN,
-                    # so that an override of this method runs to its end and cleans up.
-                    return defaultdict(lambda: math.nan)
-                self.state.rng.use("hooks", self.state.step, _EVAL_METRICS)
-                metrics |= scores.as_numbers(self.eval_metrics(outputs), prefix)
+            for prefix, source in sources.items():
+                with self.__undoing_compute_loss() as end_batches:
+                    outputs = self.__eval_pass(source)
+                    end_batches()
+                    if outputs is None:
+                        # A signal cut it short, and the loop discards the result. Any key gives
+                        # NaN, so that an override of this method runs to its end and cleans up.
+                        return defaultdict(lambda: math.nan)
+                    self.state.rng.use("hooks", self.state.step, _EVAL_METRICS)
+                    metrics |= scores.as_numbers(self.eval_metrics(outputs), prefix)
             return metrics
+
+    def __loading(self) -> AbstractContextManager[None]:
+        return self.__tracking.data.loading() if self.__tracking else nullcontext()
+
+    def __undoing_compute_loss(self) -> AbstractContextManager[Callable[[], None]]:
+        """The default `eval_step` runs the code of a training step, with all its side effects."""
+        if self.__tracking and not self.__is_overridden("eval_step"):
+            return self.__tracking.side_effects.undone()
+        return nullcontext(lambda: None)
 
     def __eval_pass(self, source: Source) -> dict[str, Any] | None:
         """The outputs of all batches on all processes, or None if a signal cut the pass short."""
         own, attempt = [], self.__attempt
         with closing(source.one_pass()) as windows:
-            for window in windows:
+            while True:
+                with self.__loading():
+                    window = next(windows, None)
+                if window is None:
+                    break
                 for number, batch in zip(window.numbers, window.batches, strict=True):
                     self.state.rng.use("eval", number)
                     weight = float(self.loss_weight(batch))
@@ -553,7 +595,7 @@ class Trainer:
 
     def __show_state(self, attempt: Attempt) -> None:
         if self.__observer:
-            self.__observer.see_state(attempt.tracker)
+            self.__observer.see_state(attempt.tracking.tracker)
 
 
 def _checked(method: str, result: Any, kind: type) -> Any:
@@ -563,6 +605,8 @@ def _checked(method: str, result: Any, kind: type) -> Any:
 
 
 _DEFAULT_METHODS = dict(vars(Trainer))
+# The methods through which a subclass's code runs during `fit`.
+_HOOKS = [name for name, member in vars(Trainer).items() if name[0] != "_" and callable(member)]
 # The tracker passes over these. The manifest and the source save what a resume needs of them.
 _UNTRACKED_ATTRIBUTES = (
     "config",
@@ -576,11 +620,12 @@ _UNTRACKED_ATTRIBUTES = (
     "_Trainer__eval_data",
     "_Trainer__is_torn",
     "_Trainer__logs",
+    own_values.MADE_IDS,
     "_Trainer__may_draw_in_update",
     "_Trainer__meter",
     "_Trainer__observer",
     "_Trainer__parallel",
     "_Trainer__scheduler_factory",
-    "_Trainer__tracker",
+    "_Trainer__tracking",
     "_Trainer__update",
 )

@@ -62,11 +62,20 @@ def rewrite(path, saved):
     path.write_bytes(manifest.serialize(saved))
 
 
+def forge(checkpoint, edit):
+    """Edit the text of a checkpoint's state, and make its hashes right again."""
+    path, record = Path(checkpoint, "state.json"), Path(checkpoint, "manifest.json")
+    path.write_text(edit(path.read_text()))
+    saved = json.loads(record.read_text())
+    saved["files"]["state.json"] = {"size": path.stat().st_size, "xxh3": files.hash_file(path)}
+    rewrite(record, saved)
+
+
 def test_a_newer_format_is_refused_as_such_and_not_passed_over():
     build(stop_at_step=7).fit()
     path = Path("ckpt/step_7/manifest.json")
-    rewrite(path, json.loads(path.read_text()) | {"format": 2})
-    with pytest.raises(ResumeError, match="format version 2.*Upgrade"):
+    rewrite(path, json.loads(path.read_text()) | {"format": 3})
+    with pytest.raises(ResumeError, match="format version 3.*Upgrade"):
         build().fit()
 
 
@@ -127,10 +136,6 @@ def test_a_mutated_manifest_gives_only_a_resume_error():
 )
 def test_a_forged_state_file_builds_nothing_of_its_own_choice(node):
     build(stop_at_step=2).fit()
-    path, record = Path("ckpt/step_2/state.json"), Path("ckpt/step_2/manifest.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"processes": [node]}))
-    saved = json.loads(record.read_text())
-    saved["files"]["state.json"] = {"size": path.stat().st_size, "xxh3": files.hash_file(path)}
-    rewrite(record, saved)
+    forge("ckpt/step_2", lambda text: json.dumps(json.loads(text) | {"processes": [node]}))
     with pytest.raises(ResumeError, match="cannot be read"):
         build().fit()

@@ -1,9 +1,13 @@
 """`verify` finds and explains planted faults."""
 
+import itertools
+import os
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +15,7 @@ from tests.support import ROOT, Augmented, build, python, sample
 from trainloop import SeededLoader, Trainer
 from trainloop.testing import assert_resumes_exactly
 
-CALLS = 0
+CALLS = itertools.count(1)
 
 
 class Scaled(Trainer):
@@ -21,16 +25,14 @@ class Scaled(Trainer):
 
 class CountingGlobally(Scaled):
     def factor(self):
-        global CALLS
-        CALLS += 1
-        return CALLS
+        return next(CALLS)
 
 
-class DrawingFromClosure(Scaled):
+class CountingInClosure(Scaled):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        generator = torch.Generator()
-        self.factor = lambda: torch.rand((), generator=generator)
+        numbers = itertools.count(1)
+        self.factor = lambda: next(numbers)
 
 
 class Transient(Scaled):
@@ -79,8 +81,8 @@ LOST = "Lost at the resume: continued from step 2.*at step 3, first in"
 @pytest.mark.parametrize(
     ("options", "explanation"),
     [
-        ({"kind": CountingGlobally}, rf"{LOST}.*global \S*test_verify.CALLS"),
-        ({"kind": DrawingFromClosure}, f"{LOST}.*closure variable generator"),
+        ({"kind": CountingGlobally}, f"{LOST}.*variable CALLS.*no plain data"),
+        ({"kind": CountingInClosure}, f"{LOST}.*variable numbers"),
         ({"kind": Transient}, f"{LOST}.*self.calls.*`transient`"),
         ({"kind": Omitting}, f"{LOST}.*self.counter.forgotten.*state_dict"),
         (
@@ -94,6 +96,45 @@ def test_a_planted_fault_is_found_and_explained(options, explanation):
     needs_fresh_process = options.get("kind") is CountingGlobally
     with pytest.raises(AssertionError, match=f"(?s){explanation}"):
         assert_resumes_exactly(partial(build, **options), fresh_processes=needs_fresh_process)
+
+
+def tangle():
+    nodes = [SimpleNamespace() for _ in range(40)]
+    for node in nodes:
+        node.others = list(nodes)
+    return nodes[0]
+
+
+UNHASHABLE = np.ma.masked
+
+
+class Tangled(Trainer):
+    transient = ("graph",)
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.graph, self.kept = tangle(), tangle()
+
+    def on_epoch_end(self):
+        self.kept.others[7].seen = UNHASHABLE is None
+
+
+def test_cycles_and_globals_without_a_hash_are_no_obstacle():
+    table = assert_resumes_exactly(partial(build, Tangled), fresh_processes=False)
+    assert table.count("exact") == 3
+
+
+def test_it_does_not_advise_seeding_a_run_that_is_seeded():
+    def make():
+        trainer = build()
+        trainer.noise = torch.tensor(list(os.urandom(8)))
+        return trainer
+
+    with pytest.raises(
+        AssertionError, match="(?s)step 0, first in trainer.noise.*own seed"
+    ) as error:
+        assert_resumes_exactly(make, fresh_processes=False)
+    assert "Call seed_everything" not in str(error.value)
 
 
 def test_it_crosses_the_end_of_an_epoch_however_long():

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-import itertools
 import random
 import threading
 import time
@@ -155,43 +154,6 @@ def test_what_training_changes_outside_a_state_dict(workers):
     assert (resumed.model[3].p, resumed.loader.dataset.shift) == (0.5, 1)
 
 
-class Meter:
-    total = 0
-
-
-def bump(self):
-    self.thing.total += 1
-
-
-@pytest.mark.parametrize(
-    ("start", "change"),
-    [
-        (Meter, bump),
-        (Augmented, lambda self: setattr(self.thing, "size", 99)),
-        (lambda: None, lambda self: setattr(self, "thing", Meter())),
-        (lambda: None, lambda self: setattr(self, "thing", nn.Linear(1, 1))),
-        (list, lambda self: self.thing.append(threading.Lock())),
-        (itertools.count, lambda self: next(self.thing)),
-        (lambda: nn.Sequential(nn.Linear(1, 1)), lambda self: self.thing.append(nn.Linear(1, 1))),
-    ],
-)
-def test_what_cannot_be_saved_is_named_by_the_first_step(start, change):
-    class Holding(Trainer):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.thing = start()
-
-        def train_step(self, batches):
-            change(self)
-            return super().train_step(batches)
-
-    trainer = build(Holding)
-    with pytest.raises(UsageError, match=r"trainer\.thing.* cannot be saved.*transient"):
-        trainer.fit()
-    assert trainer.state.step <= 1 and not checkpoints()
-    assert build(type("Excused", (Holding,), {"transient": ["thing"]})).fit().finished
-
-
 def test_a_saved_attribute_that_is_gone_is_refused():
     class Keeping(Trainer):
         def __init__(self, *args, keep, **kwargs):
@@ -331,7 +293,4 @@ def test_clocks_and_tokenizers_on_self_are_no_obstacle():
             self.dataset.shift += 1
 
     build(Typical, stop_at_step=6).fit()
-    with pytest.raises(ResumeError, match="trainer.args.started"):
-        build(Typical).fit()
-    Typical.transient = ["args.started"]
     assert build(Typical).fit().finished

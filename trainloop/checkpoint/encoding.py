@@ -7,24 +7,22 @@ Decoding calls only the constructors named here, so a checkpoint can never run c
 import math
 import random
 import struct
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainloop import rng
-from trainloop.checkpoint.tensor_file import DTYPE_NAMES
-from trainloop.tracking.captured import (
-    PLACEHOLDER_NAMES,
-    PLAIN_MAPPINGS,
-    Placeholder,
-    Reference,
-    Unsaveable,
-)
+from trainloop.errors import ResumeError
+from trainloop.tracking import arrays
+from trainloop.tracking.captured import Column, Made, Placeholder, Reference, Slot, Unsaveable
 
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+# Python refuses to turn a much longer integer into decimal text, or back.
+_MAX_INT_BITS = 4096
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _BIT_GENERATORS = {
@@ -33,26 +31,48 @@ _BIT_GENERATORS = {
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
+class Filled(NamedTuple):
+    """In format 1, an object that exists already, by its path, and what to put into it."""
+
+    name: str
+    content: Any
+
+
 class Encoder:
     """Collects the tensors of what it encodes in `tensors`, named by their paths."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        # The names of those that are columns, which are copies already.
+        self.columns: set[str] = set()
+        self._is_in_column = False
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        if value is None or kind in (bool, str) or (kind is float and math.isfinite(value)):
             return value
+        if kind is int:
+            return value if value.bit_length() <= _MAX_INT_BITS else {"int": hex(value)}
         if isinstance(value, Tensor):
             return self._tensor(value, path)
-        if kind is Reference or kind is Placeholder:
-            return {"known": [value.name, self.encode(value.content, path)]}
+        if kind is Reference:
+            return {"reference": value.name}
+        if kind is Slot:
+            return {"slot": [value.owner, value.part, self.encode(value.key, path)]}
+        if kind is Placeholder:
+            return {"placeholder": [value.name, self.encode(value.content, path)]}
+        if kind is Made or kind is Column:
+            outer, self._is_in_column = self._is_in_column, kind is Column
+            content = self.encode(value.content, value.name)
+            self._is_in_column = outer
+            tag, sort = ("made", value.kind) if kind is Made else ("column", value.form)
+            return {tag: [value.name, sort, content]}
         if kind is list:
             return self._items(value, path)
         if kind in _COLLECTIONS.values():
             items = self._items(value, path)
             return {kind.__name__: sorted(items, key=repr) if isinstance(value, Set) else items}
-        if kind in PLAIN_MAPPINGS.values():
+        if kind in _MAPPINGS.values():
             return {kind.__name__: self._pairs(value, path)}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
             return {"defaultdict": [value.default_factory.__name__, self._pairs(value, path)]}
@@ -75,12 +95,14 @@ class Encoder:
         raise Unsaveable(path, f"a checkpoint cannot hold a {kind.__name__}")
 
     def _items(self, items: Any, path: str) -> list[Any]:
-        return [self.encode(item, f"{path}.{number}") for number, item in enumerate(items)]
+        if set(map(type, items)) <= {str, bool, type(None)}:
+            return list(items)
+        return [self.encode(item, path) for item in items]
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
         prefix = f"{path}." if path else ""
         return [
-            [self.encode(k, path), self.encode(v, f"{prefix}{k}".rstrip("."))]
+            [self.encode(k, path), self.encode(v, str(k) if type(k) is Slot else f"{prefix}{k}")]
             for k, v in mapping.items()
         ]
 
@@ -90,14 +112,14 @@ class Encoder:
             return {"sparse": self._items(parts, path)}
         if tensor.dtype == torch.complex128:  # which safetensors lacks
             return {"complex128": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
-        is_special = tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided
-        if is_special or tensor.dtype not in DTYPE_NAMES:
-            problem = f"safetensors cannot hold this tensor ({tensor.dtype}, {tensor.layout})"
+        if problem := arrays.why_unstorable(tensor):
             raise Unsaveable(path, problem, "Keep it as an ordinary dense tensor")
         name = path.encode(errors="backslashreplace").decode()
         while name in self.tensors or name == "__metadata__":
-            name += "'"
-        self.tensors[name] = tensor.detach()
+            name += f"'{len(self.tensors)}"
+        self.tensors[name] = tensor.detach() if tensor.requires_grad else tensor
+        if self._is_in_column:
+            self.columns.add(name)
         if tensor.is_contiguous():
             return {"tensor": name}
         # The layout in memory decides the order of a sum, and so its bits.
@@ -108,7 +130,8 @@ class Encoder:
         if isinstance(value, np.generic):
             return {"scalar": [self.encode(dtype, path), value.tobytes().hex()]}
         if value.dtype.kind in "biuf" and value.dtype.isnative and value.dtype.itemsize <= 8:
-            return {"array": self._tensor(torch.from_numpy(value.copy(order="K")), path)}
+            own = value if self._is_in_column else value.copy(order="K")
+            return {"array": self._tensor(torch.from_numpy(own), path)}
         return {"raw_array": [self.encode(dtype, path), list(value.shape), value.tobytes().hex()]}
 
     def _generator(self, generator: Any, path: str) -> Any:
@@ -136,13 +159,16 @@ def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         return tensors[name].permute(order).contiguous().permute(inverse)
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](content)
-    if tag in PLAIN_MAPPINGS:
-        return PLAIN_MAPPINGS[tag](dict(content))
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
     return _DECODERS[tag](content)
 
 
-def _known(name: str, content: Any) -> Reference | Placeholder:
-    return Placeholder(name, content) if name in PLACEHOLDER_NAMES else Reference(name, content)
+def _known(name: str, content: Any) -> Any:
+    """Format 1 had one tag for these three."""
+    if name in ("<deleted>", "<left alone>", "<device>", "<frozen>"):
+        return Placeholder(name, content)
+    return Reference(name) if content is None else Filled(name, content)
 
 
 def _with_state(generator: Any, state: Any) -> Any:
@@ -151,6 +177,8 @@ def _with_state(generator: Any, state: Any) -> Any:
 
 
 def _torch_generator(device: str, state: Tensor) -> torch.Generator:
+    if device != "cpu" and not torch.get_device_module(device).is_available():
+        raise ResumeError(f"the checkpoint holds a generator on {device}, which this machine lacks")
     return _with_state(torch.Generator(device), state.clone())
 
 
@@ -174,6 +202,12 @@ def _sparse(indices: Tensor, values: Tensor, shape: list[int], is_coalesced: boo
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
+    "reference": Reference,
+    "slot": lambda content: Slot(*content),
+    "placeholder": lambda content: Placeholder(*content),
+    "made": lambda content: Made(*content),
+    "column": lambda content: Column(*content),
+    "int": lambda content: int(content, 16),
     "known": lambda content: _known(*content),
     "defaultdict": lambda content: defaultdict(_FACTORIES[content[0]], content[1]),
     "deque": lambda content: deque(*content),

@@ -5,7 +5,7 @@ It needs no torch, so that `inspect` answers at once.
 
 import errno
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -113,14 +113,20 @@ class RunFolder:
         """Those of the links `latest` and `best` that exist."""
         return [name for name in _POINTERS if (self.path / name).is_symlink()]
 
-    def newest_intact(self) -> tuple[Checkpoint | None, list[str]]:
-        """The checkpoint to continue from, verified, and what is wrong with each newer one."""
+    def newest_intact(
+        self, try_reading: Callable[[Checkpoint], object] = len
+    ) -> tuple[Checkpoint | None, list[str]]:
+        """The checkpoint to continue from, verified, and what is wrong with each newer one.
+
+        `try_reading` raises `DamagedCheckpoint` for one that is whole, but cannot be opened.
+        """
         kinds = self.names_by_kind()
         problems: dict[str, str] = {}
         while candidates := self._newest_of_each(kinds, problems):
             newest = max(candidates, key=lambda candidate: candidate.save_point)
             try:
                 manifest.verify(newest.path)
+                try_reading(newest)
             except DamagedCheckpoint as error:
                 problems[newest.name] = str(error)
             else:
@@ -179,7 +185,10 @@ class RunFolder:
         files.write(staging / MANIFEST, [manifest.serialize(saved)])
         self._publish(Checkpoint(staging, saved))
         self._point_to(saved)
-        self._prune(saved, keep_last)
+        if saved["lacks"]:  # the earlier ones may be the only ones that the run can go on from
+            self._saves = None
+        else:
+            self._prune(saved, keep_last)
 
     def _publish(self, staged: Checkpoint) -> None:
         files.sync(staged.path)

@@ -14,49 +14,79 @@ from torch import Tensor
 from trainloop import bulk
 from trainloop.checkpoint.encoding import Encoder, decode
 from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
-from trainloop.checkpoint.manifest import MODEL_FILE, STATE_FILE
-from trainloop.errors import DamagedCheckpoint, TrainloopError
+from trainloop.checkpoint.manifest import (
+    GLOBAL_TENSORS_FILE,
+    GLOBALS_FILE,
+    MODEL_FILE,
+    STATE_FILE,
+    WEIGHTS_FILE,
+)
+from trainloop.errors import DamagedCheckpoint, TrainloopError, UsageError
 from trainloop.state import RunState
 from trainloop.tracking.captured import Captured
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
 _OTHER_TENSORS_FILE = "state.safetensors"
+# Its tensors are stacked copies, which training cannot change.
+COLUMNS_FILE = "columns.safetensors"
 _MAPPED_BYTES = 128 * 2**20
+# safetensors reads no header above 100 MB. An entry there takes at most this much beside its name.
+_MAX_HEADER_BYTES, _ENTRY_BYTES = 95 * 10**6, 100
 
 
 class Encoded(NamedTuple):
     """A checkpoint's content, ready to be written."""
 
-    state_json: bytes
+    # What each JSON file is to hold, by its name. It shares nothing with the live state.
+    trees: dict[str, Any]
     # By file and name. They are still the live tensors.
     tensors: dict[str, dict[str, Tensor]]
 
     @property
     def nbytes(self) -> int:
-        sizes = (tensor.nbytes for table in self.tensors.values() for tensor in table.values())
-        return len(self.state_json) + sum(sizes)
+        texts = (len(text) for tree in self.trees.values() for text in json_chunks(tree))
+        tensors = (tensor.nbytes for table in self.tensors.values() for tensor in table.values())
+        return sum(texts) + sum(tensors)
+
+
+def json_chunks(tree: Any) -> Iterator[bytes]:
+    """The text is made only when it is asked for, which is after the pause."""
+    yield json.dumps(tree, separators=(",", ":")).encode()
 
 
 def encode(captured: Captured, state: RunState) -> Encoded:
-    model, optimizers, rest = Encoder(), Encoder(), Encoder()
+    model, optimizers, rest, variables = Encoder(), Encoder(), Encoder(), Encoder()
     others = {path: weights for path, weights in captured.weights.items() if path != "model"}
-    tree = {
-        "position": [state.epoch, state.step, state.batch, state.total_batches],
-        "model": model.encode(captured.weights.get("model", {}), ""),
-        "weights": rest.encode(others, ""),
-        "optimizers": optimizers.encode(captured.optimizers, ""),
-        "processes": [
-            rest.encode(own, f"process{rank}" if rank else "")
-            for rank, own in enumerate(captured.processes)
-        ],
+    trees: dict[str, Any] = {
+        WEIGHTS_FILE: {
+            "model": model.encode(captured.weights.get("model", {}), ""),
+            "weights": rest.encode(others, ""),
+        },
+        STATE_FILE: {
+            "position": [state.epoch, state.step, state.batch, state.total_batches],
+            "optimizers": optimizers.encode(captured.optimizers, ""),
+            "processes": [rest.encode(own, "") for own in captured.processes],
+        },
     }
+    if any(captured.globals):
+        trees[GLOBALS_FILE] = variables.encode(captured.globals, "")
     tensors = {
         MODEL_FILE: model.tensors,
         _OPTIMIZER_FILE: optimizers.tensors,
-        _OTHER_TENSORS_FILE: rest.tensors,
+        _OTHER_TENSORS_FILE: {k: v for k, v in rest.tensors.items() if k not in rest.columns},
+        COLUMNS_FILE: {k: v for k, v in rest.tensors.items() if k in rest.columns},
+        GLOBAL_TENSORS_FILE: variables.tensors,
     }
-    text = json.dumps(tree, separators=(",", ":")).encode()
-    return Encoded(text, {name: table for name, table in tensors.items() if table})
+    _check_count([name for table in tensors.values() for name in table])
+    return Encoded(trees, {name: table for name, table in tensors.items() if table})
+
+
+def _check_count(names: list[str]) -> None:
+    if len(json.dumps("".join(names))) + _ENTRY_BYTES * len(names) > _MAX_HEADER_BYTES:
+        raise UsageError(
+            f"the state has {len(names)} separate tensors, such as {names[len(names) // 2]}, and a "
+            "checkpoint with so many could not be read. Give them one shape, or join them."
+        )
 
 
 @contextmanager
@@ -103,10 +133,13 @@ def read(
     `optimizers` says how to give their tensors. None leaves the optimizers out.
     """
     with malformed_as_damage(checkpoint):
-        tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
-        rest = _load(checkpoint, _OTHER_TENSORS_FILE)
-        captured = Captured(processes=decode(tree["processes"], rest))
-        captured.weights = _decode_weights(checkpoint, tree, rest)
+        tree = _parse(checkpoint, STATE_FILE)
+        rest = _load(checkpoint, _OTHER_TENSORS_FILE) | _load(checkpoint, COLUMNS_FILE)
+        captured = Captured(processes=decode(tree["processes"], rest), globals=[{}])
+        captured.weights = _decode_weights(checkpoint, rest)
+        if GLOBALS_FILE in checkpoint.manifest["files"]:
+            tensors = _load(checkpoint, GLOBAL_TENSORS_FILE)
+            captured.globals = decode(_parse(checkpoint, GLOBALS_FILE), tensors)
         if optimizers:
             captured.owns_optimizers = optimizers == "copied"
             tensors = _load(checkpoint, _OPTIMIZER_FILE, copied=captured.owns_optimizers)
@@ -117,20 +150,26 @@ def read(
 @bulk.collector_paused()
 def read_weights(path: str | Path, only_model: bool) -> dict[str, dict[str, Any]]:
     """Each module's weights by its path. It verifies and reads only the files that hold them."""
-    needed = [STATE_FILE, MODEL_FILE]
+    needed = [_weights_file(open_checkpoint(path, only=())), MODEL_FILE]
     if not only_model:
         needed.append(_OTHER_TENSORS_FILE)
     checkpoint = open_checkpoint(path, only=needed)
     with malformed_as_damage(checkpoint):
-        tree = json.loads((checkpoint.path / STATE_FILE).read_bytes())
         rest = None if only_model else _load(checkpoint, _OTHER_TENSORS_FILE)
-        return _decode_weights(checkpoint, tree, rest)
+        return _decode_weights(checkpoint, rest)
 
 
-def _decode_weights(
-    checkpoint: Checkpoint, tree: dict[str, Any], rest: dict[str, Tensor] | None
-) -> dict[str, dict[str, Any]]:
+def _weights_file(checkpoint: Checkpoint) -> str:
+    return STATE_FILE if checkpoint.manifest["format"] == 1 else WEIGHTS_FILE
+
+
+def _parse(checkpoint: Checkpoint, name: str) -> Any:
+    return json.loads((checkpoint.path / name).read_bytes())
+
+
+def _decode_weights(checkpoint: Checkpoint, rest: dict[str, Tensor] | None) -> dict[str, Any]:
     """The model's, and those of the other modules if their tensors are given as `rest`."""
+    tree = _parse(checkpoint, _weights_file(checkpoint))
     weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
     if rest is not None:
         weights |= decode(tree["weights"], rest)

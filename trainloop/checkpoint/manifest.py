@@ -9,15 +9,19 @@ from typing import Any
 
 import xxhash
 
+from trainloop import secrets
 from trainloop.checkpoint import files
-from trainloop.errors import DamagedCheckpoint, ResumeError
+from trainloop.errors import DamagedCheckpoint, ResumeError, UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE_FILE = "state.json"
 MODEL_FILE = "model.safetensors"
-# An empty file in each safety save, so that retention need not read manifests to find them.
+WEIGHTS_FILE = "weights.json"
+GLOBALS_FILE, GLOBAL_TENSORS_FILE = "globals.json", "globals.safetensors"
+# Each safety save has this file, so that retention need not read manifests to find them.
 SAFETY_FILE = "safety"
+_OUTSIDE_DIGEST = (GLOBALS_FILE, GLOBAL_TENSORS_FILE, SAFETY_FILE)
 CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
 
 Manifest = dict[str, Any]
@@ -29,7 +33,10 @@ _SHAPE = {
     "names": list,
     "digest": str,
     "settings": dict,
+    "data": dict,
     "origin": dict,
+    "lacks": list,
+    "changed_by_steps": dict,
     "environment": {"threads": int, "processes": int},
     "logs": {"marks": dict, "means": dict},
     "files": {STATE_FILE: dict},
@@ -54,12 +61,19 @@ def serialize(manifest: Manifest) -> bytes:
     manifest["checksum"] = _checksum(manifest)
     # One section a line. With `indent`, json would use its slow encoder, which is not in C.
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    text = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    if len(text) >= _MAX_BYTES:
+        raise UsageError(
+            f"the run has more settings than a manifest's {_MAX_BYTES // 2**20} MiB can hold. "
+            "Add the largest of the Trainer's attributes to `transient`."
+        )
+    return text
 
 
 def digest_of(listing: dict[str, dict[str, Any]]) -> str:
     """The digest of the training state: its files hold no logs, clocks or settings."""
-    hashes = [f"{name}:{entry['xxh3']}" for name, entry in sorted(listing.items()) if entry["size"]]
+    names = sorted(listing.keys() - _OUTSIDE_DIGEST)
+    hashes = [f"{name}:{listing[name]['xxh3']}" for name in names]
     return xxhash.xxh3_64_hexdigest(",".join(hashes).encode())
 
 
@@ -81,13 +95,19 @@ def read(checkpoint: Path) -> Manifest:
             f"{checkpoint} has format version {version}, newer than this trainloop's "
             f"{FORMAT_VERSION}. Upgrade trainloop to open it."
         )
-    if version != FORMAT_VERSION or not _is_sound(manifest):
+    if version not in (1, 2) or manifest.get("checksum") != _checksum(manifest):
         raise DamagedCheckpoint(f"{path} is damaged")
+    if version == 1:
+        manifest |= {"data": {}, "lacks": [], "changed_by_steps": {}}
+    if not _is_sound(manifest):
+        raise DamagedCheckpoint(f"{path} is damaged")
+    if version == 1:  # it recorded secrets like any other setting
+        manifest["settings"] = {k: secrets.hide_in(k, v) for k, v in manifest["settings"].items()}
     return manifest
 
 
 def _is_sound(manifest: Any) -> bool:
-    if manifest.get("checksum") != _checksum(manifest) or not _fits(manifest, _SHAPE):
+    if not _fits(manifest, _SHAPE):
         return False
     state = manifest["state"]
     names = list(manifest["names"])
@@ -97,6 +117,7 @@ def _is_sound(manifest: Any) -> bool:
         names.append(state["best"]["checkpoint"])
     return (
         bool(manifest["names"])
+        and all(isinstance(path, str) for path in manifest["lacks"])
         and state["batches_per_step"] > 0
         and manifest["environment"]["threads"] > 0
         and all(isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) for name in names)

@@ -15,17 +15,7 @@ from torch import Tensor
 from trainloop import bulk
 from trainloop.checkpoint.files import CHUNK_BYTES
 from trainloop.hashing import tensor_bytes
-
-DTYPE_NAMES = {
-    torch.bool: "BOOL",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
-    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+from trainloop.tracking.arrays import DTYPE_NAMES
 
 
 def _lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[str]]:

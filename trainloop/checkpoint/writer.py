@@ -14,8 +14,8 @@ from torch import Tensor
 from trainloop import bulk
 from trainloop.checkpoint import files, manifest, tensor_file
 from trainloop.checkpoint.folder import RunFolder
-from trainloop.checkpoint.format import Encoded
-from trainloop.checkpoint.manifest import SAFETY_FILE, STATE_FILE, Manifest
+from trainloop.checkpoint.format import COLUMNS_FILE, Encoded, json_chunks
+from trainloop.checkpoint.manifest import SAFETY_FILE, Manifest
 from trainloop.checkpoint.tensor_file import Snapshot
 from trainloop.config import TrainConfig
 from trainloop.errors import Diverged
@@ -66,7 +66,10 @@ class CheckpointWriter:
         else:
             chunks = _live_chunks(encoded)
         if is_safety:
-            chunks = {**chunks, SAFETY_FILE: []}
+            chunks = {
+                **chunks,
+                SAFETY_FILE: [b"Saved for a signal or the clock. Only the newest two are kept.\n"],
+            }
         self._in_flight = self._thread.submit(self._write, draft, encoded, chunks, must_be_finite)
         if not self._config.save_in_background:
             self._wait()
@@ -79,12 +82,15 @@ class CheckpointWriter:
             if snapshot.fits(live.tensors.get(name, {}))
         }
         for name, table in live.tensors.items():
+            if name == COLUMNS_FILE:
+                continue
             if name not in self._snapshots:
                 self._snapshots[name] = Snapshot(table)
             self._snapshots[name].fill(table)
         tensors = {name: snapshot.tensors for name, snapshot in self._snapshots.items()}
+        copied = live._replace(tensors=live.tensors | tensors)
         chunks = {name: snapshot.chunks() for name, snapshot in self._snapshots.items()}
-        return live._replace(tensors=tensors), {STATE_FILE: [live.state_json], **chunks}
+        return copied, {**_live_chunks(copied), **chunks}
 
     def _write(
         self,
@@ -150,8 +156,8 @@ def _discard(file: str, chunks: Iterator[Any]) -> None:
 
 
 def _live_chunks(encoded: Encoded) -> Chunks:
-    tensor_files = {name: tensor_file.chunks(table) for name, table in encoded.tensors.items()}
-    return {STATE_FILE: [encoded.state_json], **tensor_files}
+    tensor_files: Any = {name: tensor_file.chunks(table) for name, table in encoded.tensors.items()}
+    return {name: json_chunks(tree) for name, tree in encoded.trees.items()} | tensor_files
 
 
 def _hash_while(

@@ -30,16 +30,21 @@ class BatchMaker(data.Dataset):
     """Loads and collates a batch under that batch's own seeds, in whichever process."""
 
     def __init__(self, loader: Any, is_batched: bool, seed: int, name: str) -> None:
-        self.dataset, self._is_batched = loader.dataset, is_batched
-        default = data.default_collate if is_batched else data.default_convert
-        self._collate = loader.collate_fn or default
-        self.roots = {"dataset": self.dataset, "collate_fn": self._collate}
+        self._is_batched, self._is_training = is_batched, name == "data"
+        self._roots: dict[str, Any] = {}
+        self.follow(loader)
         self._stream = rng.SeedStream(seed, name)
-        self._reseeder = Reseeder(self.roots)
-        # Evaluation data may wrap the training data, whose epoch it must not disturb.
-        self.tells_epoch = name == "data" and bool(epoch_listeners({"dataset": self.dataset}))
+        self._reseeder = Reseeder(self._roots)
         self._epoch: int | None = None
         self._process: int | None = None
+
+    def follow(self, loader: Any) -> None:
+        """Take the loader's dataset and collate function, which a curriculum may have replaced."""
+        default = data.default_collate if self._is_batched else data.default_convert
+        self.dataset, self._collate = loader.dataset, loader.collate_fn or default
+        self._roots.update(dataset=self.dataset, collate_fn=self._collate)
+        # Evaluation data may wrap the training data, whose epoch it must not disturb.
+        self.tells_epoch = self._is_training and bool(epoch_listeners({"dataset": self.dataset}))
 
     def start_epoch(self, epoch: int, seed: object) -> None:
         self._epoch, self._seed, self._process = epoch, seed, None

@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing
 from itertools import islice, tee
 from typing import Any
 
@@ -15,11 +15,12 @@ from trainloop import rng
 from trainloop.data import workers
 from trainloop.data.batch_maker import BatchMaker, Task
 from trainloop.data.order import index_batches, permutation
-from trainloop.data.pipeline_state import Curriculum, PipelineState
+from trainloop.data.pipeline_state import PipelineState
 from trainloop.data.search import set_epoch
 from trainloop.data.source import PROBE_SEED, Position, Source, Window
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
+from trainloop.tracking.curriculum import QUICK
 
 _PROBED_SAMPLES = 4
 # A sampler is always drawn in whole chunks, so its draws do not depend on who asks for them.
@@ -49,18 +50,28 @@ class IndexedSource(Source):
         self._sampler = None
         if self._shuffle is None:
             self._sampler = batch_sampler if self._is_batched else loader.sampler
-        self._sampler_roots = {"sampler": self._sampler}
-        pipeline = PipelineState(self._sampler_roots, skip=loader.dataset, thorough=True)
-        super().__init__(loader, seed, name, pipeline)
+        super().__init__(loader, seed, name)
         self.drop_last = self.drop_last or getattr(batch_sampler, "drop_last", False) is True
         self._maker = BatchMaker(loader, self._is_batched, seed, name)
         self._feed = _Feed()
         self._persistent: data.DataLoader | None = None
-        self._curriculum = Curriculum(self._maker.roots)
+        self.tells_epoch = self._maker.tells_epoch
+        self.loads_on_demand = loader.num_workers == 0
+
+    def roots(self) -> dict[str, Any]:
+        return {"sampler": self._sampler}
+
+    def _watch_pipeline(self) -> PipelineState:
+        return PipelineState(self.roots, self.dataset)
 
     def _start_epoch(self, epoch: int, seed: object) -> None:
-        with self._curriculum.watching() if self._maker.tells_epoch else nullcontext():
+        self._maker.follow(self.loader)
+        if not (self._maker.tells_epoch and self.curriculum):
             self._maker.start_epoch(epoch, seed)
+            return
+        with self.curriculum.watching(QUICK):
+            self._maker.start_epoch(epoch, seed)
+        self.curriculum.accept_writes(is_redone=True)
 
     def _items(self, position: Position, skip: int, seed: object) -> Generator[list[Any]]:
         self._start_epoch(position.epoch, seed)
@@ -75,7 +86,7 @@ class IndexedSource(Source):
             )
             return
         own = rng.PrivateGlobals(rng.SeedStream(seed, self.name, "sampler"), position.epoch)
-        own.run(set_epoch, self._sampler_roots, position.epoch, self.dataset)
+        own.run(set_epoch, self.roots(), position.epoch, self.dataset)
         # iter(DataLoader) draws once from its generator. So do we, to give the order that it would.
         if self.loader.generator is not None:
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
@@ -164,31 +175,19 @@ class IndexedSource(Source):
             return 0
         return batch * (old_batch_size or 1) // (self.loader.batch_size or 1)
 
-    def _stateful_sampler(self) -> Any:
+    def stateful_sampler(self) -> Any:
         candidates = self._sampler, getattr(self._sampler, "sampler", None)
         return next((one for one in candidates if hasattr(one, "load_state_dict")), None)
 
     def _pipeline_state(self) -> dict[str, Any]:
-        sampler = self._stateful_sampler()
+        sampler = self.stateful_sampler()
         own_state = None if sampler is None else copy.deepcopy(sampler.state_dict())
-        return super()._pipeline_state() | {
-            "sampler": own_state,
-            "curriculum": self._curriculum.values,
-        }
+        return super()._pipeline_state() | {"sampler": own_state}
 
     def _rewind(self, state: dict[str, Any]) -> None:
         if state["sampler"] is not None:
-            self._stateful_sampler().load_state_dict(copy.deepcopy(state["sampler"]))
+            self.stateful_sampler().load_state_dict(copy.deepcopy(state["sampler"]))
         super()._rewind(state)
-        self._curriculum.restore(state["curriculum"])
-
-    @contextmanager
-    def watching_curriculum(self) -> Iterator[None]:
-        before = self._curriculum.values
-        with self._curriculum.watching():
-            yield
-        if self._curriculum.values is not before:
-            self.close()  # persistent workers hold the old values
 
 
 def _plain_shuffle(loader: Any) -> bool | None:

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from trainloop.data.search import generators, slots
+from trainloop.data.search import generators, places
 
 # The stages of a `datasets` stream whose state loses nothing. A shuffle buffer's does.
 _EXACT_STAGES = {
@@ -38,7 +38,7 @@ def can_seek(stream: Any) -> bool:
         is_plain = _is(dataset, "litdata", "StreamingDataset")
         is_plain = is_plain and not getattr(dataset, "transform", None)
         return is_plain and getattr(collate, "__module__", "").startswith("litdata.")
-    if not _is(stream, "datasets", "IterableDataset") or generators(slots({"": stream})):
+    if not _is(stream, "datasets", "IterableDataset") or generators(places({"": stream})):
         return False
     stage = stream._ex_iterable
     while stage is not None:

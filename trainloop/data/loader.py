@@ -5,10 +5,11 @@ from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainloop.data.indexed import IndexedSource
-from trainloop.data.search import slots
+from trainloop.data.search import places
 from trainloop.data.source import Source
 from trainloop.data.streams import BatchStream, DatasetStream
 from trainloop.errors import UsageError
@@ -96,10 +97,15 @@ def _is_standard(loader: Any) -> bool:
 
 
 def is_data_of(loader: Any, eval_loader: Any) -> Callable[[Any], bool]:
-    """A function that is true for any loader, and for the datasets inside these two.
+    """A function that is true for these loaders, their samplers and collators, and their datasets.
 
-    The tracker passes over those, since a source saves their state.
+    The Trainer may hold those too, but a module in them is not the Trainer's to move or to save.
     """
-    found = slots({"train": loader, "eval": eval_loader})
-    datasets = {id(slot.value) for slot in found if isinstance(slot.value, Dataset)}
-    return lambda value: id(value) in datasets or isinstance(value, SeededLoader | DataLoader)
+    found = places({"train": loader, "eval": eval_loader})
+    ids = {
+        id(value)
+        for _, key, value in found
+        if isinstance(value, Dataset | DataLoader | SeededLoader)
+        or (key in ("dataset", "sampler", "collate_fn") and not isinstance(value, list | nn.Module))
+    }
+    return lambda value: id(value) in ids

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainloop import rng
-from trainloop.data.search import generators, members_of, slots
+from trainloop.data.search import generators, global_generators, members_of, places
 from trainloop.hashing import content_hash
 
 
@@ -15,7 +15,7 @@ class Reseeder:
     """
 
     def __init__(self, roots: dict[str, Any], skip: Any = None) -> None:
-        self._roots, self._skip = roots, skip
+        self.roots, self._skip = roots, skip
         self.search()
         # Those that were seeded alike stay alike, as for an image and its mask.
         first_with: dict[str, str] = {}
@@ -26,9 +26,9 @@ class Reseeder:
 
     def search(self) -> None:
         """Find the generators anew."""
-        found = slots(self._roots, self._skip)
-        self._generators = generators(found)
-        objects = (slot.value for slot in found if not isinstance(slot.value, dict))
+        found = places(self.roots, self._skip)
+        self._generators = generators(found) | global_generators(found)
+        objects = (place.value for place in found if not isinstance(place.value, dict))
         owners = [owner for owner, _ in map(members_of, objects) if owner is not None]
         # A generator that is made on first use is a new attribute, or takes the place of a None.
         self._owners, self._sizes = owners, list(map(len, owners))

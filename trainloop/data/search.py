@@ -1,4 +1,8 @@
-"""Looks inside samplers, datasets and collate functions for what they hold."""
+"""Finds generators and `set_epoch` in a pipeline.
+
+A generator's path here is part of its seed, and so of the checkpoint format. That is why these
+paths are not those of `tracking/walk.py`, which are free to change.
+"""
 
 import functools
 import logging
@@ -16,6 +20,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from trainloop import rng
 from trainloop.hashing import SCALAR_TYPES, closure_of
 from trainloop.state import RunState
+from trainloop.tracking import code, kinds
 
 # A longer collection is taken for samples.
 SHORT = 64
@@ -23,7 +28,7 @@ _MAX_DEPTH = 12
 _NEVER_ENTERED = (type, types.ModuleType, logging.Logger, np.ndarray, Tensor, Optimizer, RunState)
 # These libraries rebuild their own generators from a seed and the epoch. Only the attributes that
 # lead to the user's functions are entered.
-_WAYS_THROUGH = {
+WAYS_THROUGH = {
     "datasets": ("_format_kwargs", "_ex_iterable", "ex_iterable", "function", "fn_kwargs"),
     "litdata": ("dataset", "transform", "collate_fn"),
     "multiprocessing": (),
@@ -31,53 +36,51 @@ _WAYS_THROUGH = {
 }
 
 
-class Slot(NamedTuple):
-    """A value and where it is held. `owner` is None where it cannot be replaced."""
+class Place(NamedTuple):
+    """A value and where it is held."""
 
     path: str
-    owner: dict[Any, Any] | None
     key: Any
     value: Any
 
 
-def slots(roots: dict[str, Any], skip: Any = None, thorough: bool = False) -> list[Slot]:
+def places(roots: dict[str, Any], skip: Any = None) -> list[Place]:
     """Everything reachable from `roots`, apart from `skip`.
 
-    A long collection is taken for samples and left closed, unless its first item is a dataset,
-    holds a generator or, with `thorough`, is itself a list or an array.
+    A long collection is taken for samples and left closed, unless its first item is a dataset or
+    holds a generator.
     """
-    found: list[Slot] = []
+    found: list[Place] = []
     entered = {id(skip)}
-    telling = (Dataset, list, np.ndarray, Tensor) if thorough else Dataset
 
-    def visit(slot: Slot, depth: int) -> None:
-        value = slot.value
+    def visit(place: Place, depth: int) -> None:
+        value = place.value
         if isinstance(value, SCALAR_TYPES):
-            found.append(slot)
+            found.append(place)
         elif id(value) not in entered and depth < _MAX_DEPTH:
             entered.add(id(value))
-            found.append(slot)
+            found.append(place)
             if depth and isinstance(value, Iterator) and not isinstance(value, Dataset):
                 return
-            owner, members = members_of(value)
+            _, members = members_of(value)
             start = len(found)
             is_long = isinstance(value, list | tuple | dict | deque) and len(value) > SHORT
-            is_long = is_long and slot.key != "datasets"  # ConcatDataset's parts
+            is_long = is_long and place.key != "datasets"  # ConcatDataset's parts
             for key, member in members:
-                visit(Slot(f"{slot.path}.{key}", owner, key, member), depth + 1)
-                if is_long and not (isinstance(member, telling) or generators(found[start:])):
+                visit(Place(f"{place.path}.{key}", key, member), depth + 1)
+                if is_long and not (isinstance(member, Dataset) or generators(found[start:])):
                     del found[start:]
                     break
                 is_long = False
 
     for name, root in roots.items():
-        visit(Slot(name, None, name, root), 0)
+        visit(Place(name, name, root), 0)
     return found
 
 
 def members_of(value: Any) -> tuple[dict[Any, Any] | None, Any]:
     """The dict in which the members can be replaced, if any, and the members by key."""
-    if isinstance(value, _NEVER_ENTERED) or rng.is_generator(value) or _is_trained(value):
+    if isinstance(value, _NEVER_ENTERED) or rng.is_generator(value) or is_trained(value):
         return None, ()
     if isinstance(value, dict):
         return value, value.items()
@@ -92,29 +95,44 @@ def members_of(value: Any) -> tuple[dict[Any, Any] | None, Any]:
         captured = closure_of(value).items()
         return None, [(key, one) for key, one in captured if rng.is_generator(one) or callable(one)]
     attributes = getattr(value, "__dict__", None)
-    if not isinstance(attributes, dict):
-        return None, ()
-    ways = _WAYS_THROUGH.get(type(value).__module__.partition(".")[0])
-    if ways is not None:
-        return None, [(key, attributes[key]) for key in ways if key in attributes]
-    return attributes, attributes.items()
+    members = kinds.stored_attributes(value)
+    if (ways := ways_through(value)) is not None:
+        return None, [(key, members[key]) for key in ways if key in members]
+    return attributes if isinstance(attributes, dict) else None, members.items()
 
 
-def _is_trained(value: Any) -> bool:
+def ways_through(value: Any) -> tuple[str, ...] | None:
+    return WAYS_THROUGH.get(code.package_of(type(value)))
+
+
+def is_trained(value: Any) -> bool:
     """A model or a Trainer that the pipeline refers to. Its state is not the pipeline's."""
     if isinstance(value, nn.Module):
         return next(value.parameters(), None) is not None
     return isinstance(getattr(value, "__dict__", {}).get("state"), RunState)
 
 
-def generators(found: list[Slot]) -> dict[str, Any]:
-    return {slot.path: slot.value for slot in found if rng.is_generator(slot.value)}
+def generators(found: list[Place]) -> dict[str, Any]:
+    return {place.path: place.value for place in found if rng.is_generator(place.value)}
+
+
+def global_generators(found: list[Place]) -> dict[str, Any]:
+    """Those in the globals that the user's code among `found` names, unless one is held too."""
+    values = [place.value for place in found]
+    definitions = [one if isinstance(one, types.FunctionType) else type(one) for one in values]
+    named = {
+        name: one.read() for name, one in code.Code(dict.fromkeys(definitions)).variables.items()
+    }
+    held = set(map(id, values))
+    return {
+        f"globals.{k}": v for k, v in named.items() if rng.is_generator(v) and id(v) not in held
+    }
 
 
 def epoch_listeners(roots: dict[str, Any], skip: Any = None) -> list[Any]:
     """The outermost objects that have `set_epoch`. What they wrap is theirs to tell."""
     found: dict[str, Any] = {}
-    for path, _, _, value in slots(roots, skip):
+    for path, _, value in places(roots, skip):
         if callable(getattr(type(value), "set_epoch", None)) and not path.startswith(tuple(found)):
             found[f"{path}."] = value
     return list(found.values())
@@ -128,7 +146,7 @@ def set_epoch(roots: dict[str, Any], epoch: int, skip: Any = None) -> None:
 @contextmanager
 def unsharded(loaders: Any) -> Iterator[None]:
     """Make each `DistributedSampler` give all samples: its padding would count twice."""
-    found = [s.value for s in slots({"": loaders}) if isinstance(s.value, DistributedSampler)]
+    found = [s.value for s in places({"": loaders}) if isinstance(s.value, DistributedSampler)]
     originals = [dict(vars(sampler)) for sampler in found]
     for sampler in found:
         size = len(sampler.dataset)  # type: ignore[arg-type]

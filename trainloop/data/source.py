@@ -12,7 +12,9 @@ from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
 from trainloop.state import RunState
-from trainloop.tracking import settings
+from trainloop.tracking import own_values, settings
+from trainloop.tracking.curriculum import Curriculum
+from trainloop.tracking.restore import cannot_go_back
 
 # Data is identified under this fixed seed, so that another run seed does not look like other data.
 PROBE_SEED = "probe"
@@ -52,13 +54,12 @@ class Source(ABC):
     The pipeline is whatever makes the batches: dataset, sampler, transforms and collate function.
 
     A subclass gives the epoch as items, which stand for batches: their indices, or for a stream the
-    batches themselves. It implements `_items`, `_load` and `_probe`, and `open_source` chooses it.
+    batches themselves. It implements the abstract methods, and `open_source` chooses it.
     """
 
-    def __init__(self, loader: Any, seed: int, name: str, pipeline: PipelineState) -> None:
+    def __init__(self, loader: Any, seed: int, name: str) -> None:
         """`name` is "data" for training and "eval" for evaluation. It is part of each seed."""
         self.loader, self.seed, self.name = loader, seed, name
-        self.dataset = getattr(loader, "dataset", loader)
         self.is_training = name == "data"
         self.drop_last = bool(getattr(loader, "drop_last", False))
         # Whether each process gets other batches from the loader, so that they are not dealt.
@@ -70,7 +71,11 @@ class Source(ABC):
         # Cuts epochs short, for `verify`.
         self.step_limit: int | None = None
         self._on_skip: Callable[[int], None] | None = None
-        self._pipeline = pipeline
+        # What loading has done to the pipeline, and what the Trainer's code has.
+        self.pipeline = self._watch_pipeline()
+        self.curriculum: Curriculum | None = None
+        # Where the look at the first batch has changed the pipeline. Those values are no settings.
+        self.moved_paths: set[str] = set()
         self._settings: dict[str, Any] | None = None
 
         # The epoch under way: the pipeline's state at its start, or None between epochs, and how
@@ -81,6 +86,18 @@ class Source(ABC):
         # `_place` comes from the newest window, or before there is one, from the checkpoint.
         self._newest: Window | None = None
         self._saved_place: dict[str, Any] = {}
+
+    # Whether `set_epoch` may change the dataset, and whether no batch is loaded before it is due.
+    tells_epoch = False
+    loads_on_demand = False
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(self.loader, "dataset", self.loader)
+
+    @abstractmethod
+    def roots(self) -> dict[str, Any]:
+        """The objects that reading an epoch may change, by name."""
 
     @abstractmethod
     def _items(self, position: Position, skip: int, seed: object) -> Generator[Any]:
@@ -94,11 +111,17 @@ class Source(ABC):
     def _probe(self, is_first_start: bool) -> dict[str, Any]:
         """Set `repeats` and `shards_itself`, and return the settings that identify the data."""
 
+    def _watch_pipeline(self) -> PipelineState:
+        return PipelineState(self.roots)
+
     def _pipeline_state(self) -> dict[str, Any]:
-        return {"held": self._pipeline.changes()}
+        curriculum = self.curriculum.saved if self.curriculum else {}
+        return {"held": self.pipeline.changes(), "curriculum": curriculum}
 
     def _rewind(self, state: dict[str, Any]) -> None:
-        self._pipeline.restore(state["held"])
+        if self.curriculum:
+            self.curriculum.restore(state["curriculum"])
+        self.pipeline.restore(state["held"])
 
     def _hash_of(self, item: Any) -> str | None:
         """What a resume compares, to see that the source is where it was."""
@@ -109,11 +132,6 @@ class Source(ABC):
         if self._newest is None:
             return self._saved_place
         return {"next": self._hash_of(self._newest.next_item) if self.repeats else None}
-
-    @contextmanager
-    def watching_curriculum(self) -> Iterator[None]:
-        """Save what the code in here sets on the dataset. A stream saves its whole state anyway."""
-        yield
 
     def convert_position(self, batch: int, old_batch_size: int) -> int:
         """Where to go on in this epoch after a change of batch size. 0 starts it anew."""
@@ -147,6 +165,7 @@ class Source(ABC):
         if self._settings is not None:
             return self._settings
         collate = settings.describe("loader.collate_fn", getattr(self.loader, "collate_fn", None))
+        collate = {key: value for key, value in collate.items() if not own_values.is_clock(value)}
         self.shards_itself = False
         self.shard_lengths = processes.gather(self.length)
         with rng.keep_globals():
@@ -175,9 +194,11 @@ class Source(ABC):
     def _first_item(self) -> Any:
         """How an epoch would start under a fixed seed. None for a process with an empty shard."""
         with self._undone():
-            self._pipeline.reseed_generators()
+            self.pipeline.reseed_generators()
             with closing(self._items(Position(), 0, PROBE_SEED)) as items:
-                return next(items, None)
+                first = next(items, None)
+                self.moved_paths.update(self.pipeline.changed_paths())
+                return first
 
     def take(self, position: Position, batches_per_step: int) -> Window:
         """The next update's batches."""
@@ -326,6 +347,8 @@ class Source(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.abandon_epoch()
+        if self.curriculum and (lost := self.curriculum.restore(state["start"]["curriculum"])):
+            raise cannot_go_back(lost)
         self._rewind(state["start"])
         if state["taken"] is not None:
             self._epoch_start, self._taken = state["start"], state["taken"]

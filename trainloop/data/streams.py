@@ -17,11 +17,12 @@ from trainloop.data import libraries, workers
 from trainloop.data.batches import map_tensors
 from trainloop.data.pipeline_state import PipelineState
 from trainloop.data.reseeder import Reseeder
-from trainloop.data.search import set_epoch, slots
+from trainloop.data.search import places, set_epoch
 from trainloop.data.source import Position, Source, Window
 from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
+from trainloop.tracking.captured import Edits
 
 _END = object()
 
@@ -36,9 +37,8 @@ class Item(NamedTuple):
 class StreamSource(Source):
     """Data that can only be read in order. An item is a batch that is already loaded."""
 
-    def __init__(self, loader: Any, seed: int, name: str, roots: dict[str, Any]) -> None:
-        super().__init__(loader, seed, name, PipelineState(roots))
-        self._roots = roots
+    def __init__(self, loader: Any, seed: int, name: str) -> None:
+        super().__init__(loader, seed, name)
         self._may_seek = True
 
     @abstractmethod
@@ -48,7 +48,7 @@ class StreamSource(Source):
     def _items(self, position: Position, skip: int, seed: object) -> Generator[Item]:
         if self.is_training:
             own = rng.PrivateGlobals(rng.SeedStream(seed, "set_epoch"), position.epoch)
-            own.run(set_epoch, self._roots, position.epoch)
+            own.run(set_epoch, self.roots(), position.epoch)
         cursor = self._place().get("cursor") if skip and self._may_seek else None
         with closing(self._read(position, copy.deepcopy(cursor), seed)) as items:
             if cursor is None:
@@ -83,7 +83,7 @@ class StreamSource(Source):
     def _probe(self, is_first_start: bool) -> dict[str, Any]:
         settings = {"loader.num_workers": getattr(self.loader, "num_workers", None)}
         declared = getattr(self.dataset, "shards_itself", None)
-        iterators = [slot.value for slot in slots(self._roots) if isinstance(slot.value, Iterator)]
+        iterators = [one.value for one in places(self.roots()) if isinstance(one.value, Iterator)]
         # A dataset that is its own iterator does not count: its iter() may start it anew.
         self.holds_iterator = any(not isinstance(one, data.Dataset | IOBase) for one in iterators)
         if iterators:  # a look at one would use up its first batches
@@ -114,7 +114,7 @@ class _Done(NamedTuple):
     """A worker's last message, with the state that it carries over to the next epoch."""
 
     worker: int
-    carried: dict[str, Any] | None
+    carried: Edits | None
 
 
 class _Reader(data.IterableDataset):
@@ -140,7 +140,7 @@ class _Reader(data.IterableDataset):
         worker, count = (info.id, info.num_workers) if info else (0, 1)
         pipeline = None
         if info and self._carried is not None:
-            pipeline = PipelineState({"dataset": self.dataset})
+            pipeline = PipelineState(lambda: {"dataset": self.dataset})
             pipeline.restore(self._carried.get(worker, {}))
         done, state = self._cursors.get(worker, (0, None))
         dataset = self.dataset if state is None else libraries.seek(self.dataset, state)
@@ -180,11 +180,13 @@ class DatasetStream(StreamSource):
     """A `SeededLoader` or a plain `DataLoader` over an `IterableDataset`."""
 
     def __init__(self, loader: Any, seed: int, name: str) -> None:
-        roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-        super().__init__(loader, seed, name, roots)
+        super().__init__(loader, seed, name)
         self.collating = Reseeder({"collate_fn": loader.collate_fn}, skip=loader.dataset)
         # Workers start anew for each epoch. As persistent ones, each gets its old state back.
         self.carried: dict[int, Any] = {}
+
+    def roots(self) -> dict[str, Any]:
+        return {"dataset": self.loader.dataset, "collate_fn": self.loader.collate_fn}
 
     def _pipeline_state(self) -> dict[str, Any]:
         return super()._pipeline_state() | {"carried": dict(sorted(self.carried.items()))}
@@ -194,6 +196,7 @@ class DatasetStream(StreamSource):
         self.carried = dict(state["carried"])
 
     def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
+        self.collating.roots["collate_fn"] = self.loader.collate_fn  # a curriculum may replace it
         reader: Any = _Reader(self, position, cursor, seed)
         cursors = cursor["workers"] if cursor else {}
         if self.loader.num_workers:
@@ -221,8 +224,8 @@ class DatasetStream(StreamSource):
 class BatchStream(StreamSource):
     """Any other iterable of batches, such as a `DataLoader` with an `__iter__` of its own."""
 
-    def __init__(self, loader: Any, seed: int, name: str) -> None:
-        super().__init__(loader, seed, name, {} if type(loader) is list else {"loader": loader})
+    def roots(self) -> dict[str, Any]:
+        return {} if type(self.loader) is list else {"loader": self.loader}
 
     def _read(self, position: Position, cursor: Any, seed: object) -> Generator[Item]:
         seeds = rng.SeedStream(seed, self.name, "stream")
@@ -240,7 +243,7 @@ class BatchStream(StreamSource):
             return next(iterator, _END)
 
         with ExitStack() as stack:
-            inner = [s.value for s in slots(self._roots) if isinstance(s.value, data.DataLoader)]
+            inner = [s.value for s in places(self.roots()) if isinstance(s.value, data.DataLoader)]
             with workers.adopting(inner, stack):  # a generator starts its workers on first use
                 iterator = own.run(iter, loader)
                 stack.callback(workers.stop, iterator)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainloop import bulk
+from trainloop import bulk, secrets
 from trainloop.checkpoint import format, log_ends, writer
 from trainloop.checkpoint.writer import CheckpointWriter, Written
 from trainloop.config import TrainConfig
@@ -17,14 +17,16 @@ from trainloop.parallel import processes
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
-from trainloop.run import changes, messages, resume, runtime
+from trainloop.run import changes, messages, resume
 from trainloop.run.evaluation import EvaluationGuard
 from trainloop.run.lost_steps import LostSteps
 from trainloop.run.opening import Opening
 from trainloop.run.plan import Plan, check_space
+from trainloop.run.tracking import Tracking
 from trainloop.state import RunState, is_due
+from trainloop.tracking import settings
+from trainloop.tracking.captured import Unsaveable, refusal_of
 from trainloop.tracking.parts import Parts
-from trainloop.tracking.tracker import Tracker
 
 
 class Attempt:
@@ -39,27 +41,26 @@ class Attempt:
         self,
         opening: Opening,
         plan: Plan,
-        tracker: Tracker,
+        description: changes.Description,
+        tracking: Tracking,
         parts: Parts,
         state: RunState,
         data: Source,
         meter: Meter,
         logs: Logs,
     ) -> None:
-        self.tracker, self.parts = tracker, parts
+        self.tracking, self.parts = tracking, parts
+        self._tracker = tracker = tracking.tracker
         self._opening, self._plan = opening, plan
         self._config, self._signals, self._folder = opening.config, opening.signals, opening.folder
         self._state, self._data, self._meter, self._logs = state, data, meter, logs
 
-        # What each manifest says of the run, and how that differs from the checkpoint's.
-        description = changes.Description(
-            settings=plan.settings | tracker.settings,
-            origin=tracker.origin,
-            environment=runtime.describe(self._config, tracker.device, parts.modules.values()),
-        )
+        # How the run differs from the checkpoint's, and what each manifest is to say of it.
         self._comparison = processes.on_main(
-            lambda: changes.compare(opening, description, state, tracker.is_left_out)
+            lambda: changes.compare(opening, description, state, tracker)
         )
+        first = {k: settings.show(k, v) for k, v in self._comparison.first_values.items()}
+        description = description._replace(settings=description.settings | first)
         self._description = changes.with_first_weights(description, opening)
 
         self.progress = Progress("step", plan.total_steps)
@@ -74,7 +75,7 @@ class Attempt:
             self._newest = Written(checkpoint.path, checkpoint.manifest["digest"])
             self._last_save_point = checkpoint.save_point
         self._lost_steps = self._find_lost_steps()
-        self._has_stepped = False
+        self._has_stepped = self._has_rehearsed = False
         self._owes_end_record = False
         self._overdue_batch = plan.overdue_batch
 
@@ -90,16 +91,19 @@ class Attempt:
     def read_checkpoint(self) -> resume.Saved | None:
         """None for a new run, and for a second `fit` on a Trainer that has no folder."""
         checkpoint, allowed = self._opening.checkpoint, self._opening.request.allowed
-        return resume.read(checkpoint, allowed, self.tracker.device) if checkpoint else None
+        return resume.read(checkpoint, allowed, self._tracker.device) if checkpoint else None
 
     def begin(self, saved: resume.Saved | None) -> None:
         """Put the state, the data and the folder back to where the checkpoint saw them."""
         state, data = self._state, self._data
         if saved:
-            resume.restore(saved, self._comparison.changes, self.tracker, state, data, self._meter)
+            self._tracker.keep(self._comparison.first_values)
+            resume.restore(saved, self._comparison, self._tracker, state, data, self._meter)
+            self.tracking.side_effects.load(saved.manifest["changed_by_steps"])
+        self.tracking.begin_attempt()
         state.batches_per_step = self._plan.batches_per_step
         state.finished = state.is_finished(self._config)
-        device = self.tracker.device.type
+        device = self._tracker.device.type
         messages.say_opening(self._opening, self._plan, self._comparison, state, data, device)
         if not self.should_stop():
             resume.seek(data, state, self._signals, self._opening.request.allowed)
@@ -127,13 +131,9 @@ class Attempt:
     # Between the steps.
 
     def note_step(self) -> None:
-        """Show the progress, and look early for what would otherwise go wrong late."""
+        """Show the progress, and say so if the epoch looks endless."""
         state = self._state
         self.progress.move_to(state.step)
-        if self._folder and not self._has_stepped:
-            # A rehearsal, to find what cannot be saved now and not after an hour.
-            size = self._capture().nbytes
-            check_space(self._folder.path, self._config, state, self._plan, size)
         self._has_stepped = True
         # The first limit is twice the loader's length at the start. The length is asked for again
         # only past that, since it may be slow to get, and a curriculum may have added data.
@@ -165,18 +165,25 @@ class Attempt:
         self._collect_save(wait=False)
         if self._folder is None or self._last_save_point == state.save_point:
             return
+        suffix = "_unevaluated" if state.evaluation_cut else ""
         if names := _names_due(state, self._config):
             self._save(names, is_safety=False)
-        elif signals.reason or signals.is_safety_save_due:
-            suffix = "_unevaluated" if state.evaluation_cut else ""
+        elif signals.reason or signals.is_safety_save_due or self._finds_gaps():
             self._save([f"step_{state.step}{suffix}"], is_safety=True)
 
+    def _finds_gaps(self) -> bool:
+        """Look after the first step and each epoch, and not only at a save after an hour."""
+        if not self._has_stepped or (self._has_rehearsed and self._state.batch > 0):
+            return False
+        return bool(self._capture()[1])
+
     def _save(self, names: list[str], is_safety: bool) -> None:
+        """A state that has gaps is saved without them, so that refusing it costs no step."""
         state = self._state
         state.name_best_checkpoint(names[0])
         self._meter.settle()  # which raises if a loss was not finite
         self._collect_save(wait=True)
-        encoded = self._capture()
+        encoded, gaps = self._capture()
         if self._checkpoint_writer and self._folder:
             if state.evaluation_cut:
                 ends = self.evaluation_guard.log_ends_before
@@ -188,28 +195,45 @@ class Attempt:
                 # "marks" is the format's word for the ends of the logs.
                 "logs": {"marks": ends, "means": copy.deepcopy(self._meter.means)},
                 **self._description._asdict(),
+                "lacks": list(gaps),
+                "changed_by_steps": self.tracking.side_effects.state(),
             }
+            # A global that the run changes is state, and no longer counts as code.
+            changed, origin = self._tracker.changed_variables(), self._description.origin
+            manifest["origin"] = {key: origin[key] for key in origin if key not in changed}
             self._checkpoint_writer.start(
                 manifest, encoded, self.parts.trained_tensors(), is_safety
             )
         self._last_save_point = state.save_point
         self._signals.restart_save_clock()
+        if gaps:
+            self.wait_for_save()
+            raise refusal_of(list(gaps.values()), f"Step {state.step} is saved as {names[0]}")
 
     @bulk.collector_paused()
-    def _capture(self) -> format.Encoded:
-        """A checkpoint's content, complete on the main process. Its tensors are the live ones."""
-        captured = self.tracker.capture(
-            strict=self._folder is not None,
+    def _capture(self) -> tuple[format.Encoded, dict[str, Unsaveable]]:
+        """A checkpoint's content, complete on the main process, and by path what it lacks.
+
+        Its tensors are the live ones.
+        """
+        self.tracking.settle_evaluation_data()
+        captured, gaps = self._tracker.capture(
             save_frozen=self._config.save_frozen,
-            with_weights=processes.is_main(),
-            copy_attributes=processes.size() > 1,  # to send them to the main process
+            is_main=processes.is_main(),
+            copies=processes.size() > 1,  # to send them to the main process
         )
         (own,) = captured.processes
         own["data"] = self._data.state_dict()
         # The checkpoint gets one entry if the processes agree on it, or else one for each.
         if processes.size() > 1 and processes.differs(content_hash(own)):
             captured.processes = processes.gather(own)
-        return format.encode(captured, self._state)
+        gathered = processes.gather((captured.globals[0], gaps))
+        captured.globals = [variables for variables, _ in gathered]
+        encoded = format.encode(captured, self._state)
+        if self._folder and not self._has_rehearsed:
+            check_space(self._folder.path, self._config, self._state, self._plan, encoded.nbytes)
+        self._has_rehearsed = True
+        return encoded, {path: error for _, own in gathered for path, error in own.items()}
 
     def wait_for_save(self) -> None:
         processes.on_main(lambda: self._collect_save(wait=True))
@@ -241,7 +265,7 @@ class Attempt:
         newest = processes.gather(self._newest)[0]
         if newest and self._last_save_point == self._state.save_point:
             return newest.path, newest.digest
-        encoded, trained = self._capture(), self.parts.trained_tensors()
+        encoded, trained = self._capture()[0], self.parts.trained_tensors()
         return None, processes.on_main(lambda: writer.digest_of(encoded, trained, self._state.step))
 
     def raise_if_interrupted(self) -> None:
@@ -265,7 +289,9 @@ class Attempt:
             self._logs.close()
             # After `conclude` the end is already recorded, and this does nothing.
             with suppress(SaveError):  # the first error is the one to report
-                self._record_end("paused" if is_second_ctrl_c else "failed", error=repr(error))
+                self._record_end(
+                    "paused" if is_second_ctrl_c else "failed", error=secrets.hide(repr(error))
+                )
 
     def _record_end(self, status: str, **details: Any) -> None:
         """Record how this attempt ended, once, and only if its start was recorded."""

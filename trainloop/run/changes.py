@@ -1,32 +1,36 @@
 """What differs between a checkpoint and the run that is to go on from it, and whether it may."""
 
 import copy
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from trainloop.checkpoint.folder import Checkpoint
 from trainloop.config import TrainConfig
 from trainloop.errors import ResumeError
+from trainloop.run import format_1
 from trainloop.run.opening import Opening
 from trainloop.state import RunState
 from trainloop.tracking import settings
-from trainloop.tracking.settings import Changes
+from trainloop.tracking.settings import Changes, differences, in_both
+from trainloop.tracking.tracker import Tracker
 
 # The fields of TrainConfig that decide the result. Any other may change at a resume.
 _DECIDING_FIELDS = ("seed", "clip_grad_norm", "scheduler_interval", "precision", "monitor")
 # These decide it only if a metric is monitored.
 _MONITORING_FIELDS = ("monitor_mode", "patience", "eval_every_steps")
-# The entries of the environment that are no library's version.
-_MACHINE_KEYS = {"processes", "threads", "device", "cpu", "compile", "deterministic"}
-_ORIGIN_NAMES = {"source": "the code of your classes", "initial_weights": "the initial weights"}
+_PATHS_SHOWN = 5
+_ORIGIN_NAMES = {"source": "the code of your classes", "eval_data": "the evaluation data"}
 
 
 class Description(NamedTuple):
-    """What a manifest says of its run, in three kinds that a resume treats differently."""
+    """What a manifest says of its run, in four kinds that a resume treats differently."""
 
     # A change is refused unless it is allowed.
     settings: dict[str, Any]
-    # Hashes of the code and the initial weights. A change is refused only for a finished run.
+    # The same for values inside the data, except that these may come and go, as a cache does.
+    data: dict[str, Any]
+    # The code, its globals, the initial weights and more. A change is refused for a finished run.
     origin: dict[str, Any]
     # The machine and the libraries. A change gets a note.
     environment: dict[str, Any]
@@ -37,6 +41,9 @@ class Comparison(NamedTuple):
 
     changes: Changes
     notes: list[str]
+    # The clock readings and the ids of the run's first start, which it keeps.
+    first_values: dict[str, Any]
+    has_other_eval_data: bool
 
 
 def config_settings(config: TrainConfig, batches_per_step: int) -> dict[str, Any]:
@@ -45,31 +52,33 @@ def config_settings(config: TrainConfig, batches_per_step: int) -> dict[str, Any
     return values | {"train.batches_per_step": batches_per_step}
 
 
-def compare(
-    opening: Opening, now: Description, state: RunState, is_left_out: Callable[[str], bool]
-) -> Comparison:
+def compare(opening: Opening, now: Description, state: RunState, tracker: Tracker) -> Comparison:
     """Raises a ResumeError unless the run may go on from the opening's checkpoint."""
     checkpoint, allowed = opening.checkpoint, opening.request.allowed
     if checkpoint is None:
-        return Comparison({}, [])
-    moved = settings.differences(checkpoint.manifest["environment"], now.environment)
-    changes = _changed_settings(checkpoint, now, moved, is_left_out)
+        return Comparison({}, [], {}, has_other_eval_data=False)
+    _refuse_gaps(checkpoint, tracker, allowed)
+    moved = in_both(differences(checkpoint.manifest["environment"], now.environment))
+    edited = in_both(differences(checkpoint.manifest["origin"], now.origin))
+    if "python" in moved:  # another Python compiles the same code to other bytecode
+        edited = {key: pair for key, pair in edited.items() if not key.startswith("source")}
+    changes = _changed_settings(checkpoint, now, tracker, upgraded=moved.keys())
+    first_values = tracker.own_values(changes, is_same_code="source" not in edited)
+    first_values = {k: v for k, v in first_values.items() if not settings.is_allowed(k, allowed)}
+    changes = {key: pair for key, pair in changes.items() if key not in first_values}
     if refused := {k: pair for k, pair in changes.items() if not settings.is_allowed(k, allowed)}:
         raise settings.refusal(checkpoint.path, refused)
 
     saved_state = copy.copy(state)
     saved_state.load_json(checkpoint.manifest["state"])
     is_finished = saved_state.is_finished(opening.config)
-    edited = settings.differences(checkpoint.manifest["origin"], now.origin)
-    if "python" in moved:  # another Python compiles the same code to other bytecode
-        edited.pop("source", None)
     if is_finished:
         _refuse_old_result(checkpoint, changes, edited, allowed)
     # Only the config and the evaluation data are read anew. All else keeps its first baseline.
     if opening.has_trained and any(not key.startswith(("train.", "eval_")) for key in changes):
         raise ResumeError("this Trainer has already trained: build a new one to change it")
 
-    notes = []
+    notes = [f"Note: {key} keeps its first value, {value}." for key, value in first_values.items()]
     if edited:
         notes.append(f"Note: {_in_words(edited)} changed since the run started.")
     if moved and not is_finished:
@@ -77,16 +86,37 @@ def compare(
         notes.append(f"Note: the batches are the same, but rounding may now differ ({listed}).")
     if opening.has_trained:
         notes.append("Note: the checkpoint replaces whatever was set on this Trainer since.")
-    return Comparison(changes, notes)
+    has_other_eval_data = any(key.startswith("eval_data") for key in edited | changes)
+    return Comparison(changes, notes, first_values, has_other_eval_data)
+
+
+def _refuse_gaps(checkpoint: Checkpoint, tracker: Tracker, allowed: Collection[str]) -> None:
+    lacks = [
+        path for path in checkpoint.manifest["lacks"] if not tracker.baseline.is_left_out(path)
+    ]
+    if lacks := [path for path in lacks if not settings.is_allowed(path, allowed)]:
+        names = ", ".join(repr(path.removeprefix("trainer.")) for path in lacks[:_PATHS_SHOWN])
+        raise ResumeError(
+            f"{checkpoint.path} lacks {', '.join(lacks[:_PATHS_SHOWN])}, which could not be saved. "
+            f"If training does not depend on that, add {names} to `transient`. Otherwise change "
+            "the program, and use --resume-from with an earlier checkpoint, or --restart."
+        )
 
 
 def _changed_settings(
-    checkpoint: Checkpoint, now: Description, moved: Changes, is_left_out: Callable[[str], bool]
+    checkpoint: Checkpoint, now: Description, tracker: Tracker, upgraded: Collection[str]
 ) -> Changes:
-    changes = settings.differences(checkpoint.manifest["settings"], now.settings)
-    changes = {key: pair for key, pair in changes.items() if not is_left_out(key)}
-    if moved.keys() - _MACHINE_KEYS:  # a library has another version
-        changes = {k: pair for k, pair in changes.items() if not settings.is_new_or_gone(k, *pair)}
+    saved = checkpoint.manifest["settings"]
+    if checkpoint.manifest["format"] == 1:
+        saved = format_1.upgrade_settings(saved, tracker)
+    changes = {
+        key: pair
+        for key, pair in differences(saved, now.settings).items()
+        if not tracker.is_free_to_differ(key, *pair, upgraded)
+    }
+    changes |= in_both(differences(checkpoint.manifest["data"], now.data))
+    if changes.get("data.fingerprint", [""])[0] is None:  # the data did not repeat, and now does
+        del changes["data.fingerprint"]
     if "train.monitor" in changes:  # these are recorded only with a monitor, so they change too
         dependent = (*(f"train.{name}" for name in _MONITORING_FIELDS), "eval_")
         changes = {key: pair for key, pair in changes.items() if not key.startswith(dependent)}
@@ -103,7 +133,8 @@ def _refuse_old_result(
             "would have no effect. Make the run longer, resume from an earlier checkpoint, or "
             "--restart."
         )
-    if refused := [key for key in edited if key not in allowed]:
+    unallowed = [key for key in edited if not settings.is_allowed(key, allowed)]
+    if refused := list(dict.fromkeys(map(_subject_of, unallowed))):
         message = (
             f"{checkpoint.path} is a finished run, and {_in_words(edited)} changed since, so its "
             "result may not be this experiment's. Choose another train.checkpoint_dir, start over "
@@ -114,13 +145,28 @@ def _refuse_old_result(
         raise ResumeError(message)
 
 
+def _subject_of(key: str) -> str:
+    """What to allow for this key of the origin."""
+    return (
+        key
+        if key.startswith(("globals.", "trainer."))
+        else re.sub(r"(loader\.\w+|\w+).*", r"\1", key)
+    )
+
+
 def _in_words(edited: Changes) -> str:
-    return " and ".join(_ORIGIN_NAMES.get(key, key) for key in edited)
+    modules = [key.partition(".")[2] for key in edited if key.startswith("initial_weights.")]
+    weights = f"the initial weights of {', '.join(modules)}" if modules else "the initial weights"
+    names = _ORIGIN_NAMES | {"initial_weights": weights}
+    subjects = list(dict.fromkeys(map(_subject_of, edited)))[:_PATHS_SHOWN]
+    return " and ".join(names.get(subject, subject) for subject in subjects)
 
 
 def with_first_weights(now: Description, opening: Opening) -> Description:
     """A resumed run's initial weights are those of its first start, not the ones just built."""
     if opening.checkpoint is None or "initial_weights" in opening.request.allowed:
         return now
-    first = opening.checkpoint.manifest["origin"].get("initial_weights")
-    return now._replace(origin=now.origin | {"initial_weights": first})
+    origin = {k: v for k, v in now.origin.items() if not k.startswith("initial_weights")}
+    saved = opening.checkpoint.manifest["origin"]
+    first = {key: value for key, value in saved.items() if key.startswith("initial_weights")}
+    return now._replace(origin=origin | first)

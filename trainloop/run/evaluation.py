@@ -17,6 +17,7 @@ from trainloop.data.source import Source
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.reporting.meter import Meter
+from trainloop.run import format_1
 from trainloop.run.signals import TIME_LIMIT, Signals
 from trainloop.state import RunState
 from trainloop.tracking import settings
@@ -80,7 +81,9 @@ class EvalSources:
 
     def identify(self, loaders: Any, seed: int) -> dict[str, Any]:
         """The settings that tell this evaluation data from any other."""
-        found = {}
+        found: dict[str, Any] = {}
+        if loaders is None:
+            return found
         with unsharded(loaders), self.open(loaders, seed, keep_open=True) as sources:
             for prefix, source in sources.items():
                 suffix = f".{prefix.removesuffix('/')}" if prefix else ""
@@ -99,11 +102,15 @@ def borrowing_checkpoint(path: str | Path, tracker: Tracker, state: RunState) ->
     """Take on a checkpoint's weights, attributes and position for a while."""
     checkpoint = open_checkpoint(path)
     saved = format.read(checkpoint, optimizers=None)
-    changes = settings.differences(checkpoint.manifest["settings"], tracker.settings)
+    old, own = checkpoint.manifest["settings"], saved.of_process(processes.rank())
+    if checkpoint.manifest["format"] == 1:
+        old = format_1.upgrade_settings(old, tracker)
+        saved, own = format_1.Migration(tracker).upgrade(saved, own)
+    changes = settings.differences(old, tracker.settings)
     _note_other_model(changes)
     position = state.to_json()
     try:
-        with tracker.swapped_in(saved, saved.of_process(processes.rank()), changes):
+        with tracker.swapped_in(saved, own, changes):
             state.load_json(checkpoint.manifest["state"])
             yield
     finally:
@@ -147,7 +154,7 @@ class EvaluationGuard:
     @contextmanager
     def cuttable(self) -> Iterator[None]:
         self._meter.settle()
-        restore_attributes, restore_means = self._tracker.bookmark(), self._meter.bookmark()
+        attributes, restore_means = self._tracker.bookmark(), self._meter.bookmark()
         stop_requested = self._signals.stop_requested
         if self._folder and processes.is_main():
             self.log_ends_before = log_ends.measure(self._folder.path)
@@ -157,7 +164,7 @@ class EvaluationGuard:
         finally:
             self._may_cut = False
         if self.was_cut:
-            restore_attributes()
+            attributes.undo_all()
             restore_means()
             self._signals.stop_requested = stop_requested
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainloop.checkpoint import files
+from trainloop.checkpoint import files, format
 from trainloop.checkpoint.folder import Checkpoint, RunFolder, open_checkpoint
 from trainloop.checkpoint.history import is_restarted_job
 from trainloop.config import TrainConfig
@@ -115,7 +115,7 @@ def _choose_checkpoint(folder: RunFolder | None, request: Request) -> Checkpoint
         return open_checkpoint(request.resume_from)
     if folder is None:
         return None
-    checkpoint, problems = folder.newest_intact()
+    checkpoint, problems = folder.newest_intact(format.read)
     for problem in problems:
         say(f"Passing over a checkpoint: {problem}.")
     return checkpoint

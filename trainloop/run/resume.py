@@ -1,9 +1,10 @@
 """Brings the state and the data to where a checkpoint was: `read`, `restore`, then `seek`."""
 
 import copy
+import re
 from collections.abc import Collection
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +17,12 @@ from trainloop.hashing import content_hash
 from trainloop.parallel import processes
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.meter import Means, Meter, parse_means
+from trainloop.run import format_1
+from trainloop.run.changes import Comparison
 from trainloop.run.signals import Signals
 from trainloop.state import RunState
 from trainloop.tracking import settings
-from trainloop.tracking.captured import Captured, join
-from trainloop.tracking.settings import Changes
+from trainloop.tracking.captured import Captured, Edits
 from trainloop.tracking.tracker import Tracker
 
 # After a change to one of these, the saved state of the sampler or stream fits no longer.
@@ -33,8 +35,8 @@ class Saved(NamedTuple):
     manifest: Manifest
     captured: Captured
     means: Means
-    # This process's entry in `captured.processes`.
-    own: dict[str, Any]
+    # Whose entries in `captured` this process takes.
+    rank: int
     # What each process had for itself, and starts anew since their number has changed.
     started_anew: set[str]
 
@@ -48,41 +50,61 @@ def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device)
     with format.malformed_as_damage(checkpoint):
         means = parse_means(manifest["logs"]["means"])
         if before == now:
-            return Saved(manifest, captured, means, captured.of_process(processes.rank()), set())
-        per_process = _per_process_names(captured.processes)
+            return Saved(manifest, captured, means, processes.rank(), set())
+        is_old = manifest["format"] == 1
+        entries = [
+            format_1.per_process_view(o) if is_old else o["trainer"] for o in captured.processes
+        ]
+        per_process = _per_process_names(entries)
     if refused := sorted(name for name in per_process if not settings.is_allowed(name, allowed)):
         raise ResumeError(
             f"{checkpoint.path} was saved by {before} processes and there are {now} now, but each "
             f"process had its own {', '.join(refused)}. Use {before} again, or start that state "
             f"anew with {settings.as_flags(refused)}."
         )
-    return Saved(manifest, captured, means, captured.of_process(0), per_process)
+    return Saved(manifest, captured, means, 0, per_process)
 
 
-def _per_process_names(entries: list[dict[str, Any]]) -> set[str]:
+def _per_process_names(entries: list[Edits]) -> set[str]:
     """The paths of the attributes on which the processes did not agree."""
-    first, *others = (
-        {(key, content_hash(value)) for key, value in own["trainer"].items()} for own in entries
-    )
-    names = {join("trainer", key) for other in others for key, _ in other ^ first}
+    first, *others = ({(str(slot), content_hash(one)) for slot, one in e.items()} for e in entries)
+    paths = {path for other in others for path, _ in other ^ first}
     # Each process has its own named generators, even where only one process saved them.
-    if entries[0]["rng"].content:
-        names.add("rng")
-    return names
+    paths |= {path for path, _ in first if settings.is_under(path, ["rng"])}
+    return {re.sub(r"((trainer\.)?[^.]+).*", r"\1", path) for path in paths}
 
 
 def restore(
-    saved: Saved, changes: Changes, tracker: Tracker, state: RunState, data: Source, meter: Meter
+    saved: Saved,
+    comparison: Comparison,
+    tracker: Tracker,
+    state: RunState,
+    data: Source,
+    meter: Meter,
 ) -> None:
     """Take on the saved state. Where a change was allowed, the new value stays."""
+    changes, is_old = comparison.changes, saved.manifest["format"] == 1
     old_values = {key: old for key, (old, _) in changes.items()}
-    tracker.restore(saved.captured, saved.own, old_values | dict.fromkeys(saved.started_anew))
+    captured, own = saved.captured, saved.captured.of_process(saved.rank)
+    if is_old:
+        captured, own = format_1.Migration(tracker).upgrade(captured, own)
+
+    # The data comes first, since the Trainer may hold what a curriculum has made.
+    if not any(key.startswith(_OTHER_PIPELINE) for key in changes):
+        place = copy.deepcopy(own["data"])
+        data.load_state_dict(format_1.upgrade_data(place, data) if is_old else place)
+    if not comparison.has_other_eval_data:
+        tracker.curricula[1].restore(copy.deepcopy(own["eval_data"]))
+    variables = captured.globals[saved.rank % len(captured.globals)]
+    changed = old_values | dict.fromkeys(saved.started_anew)
+    if unused := tracker.restore(captured, own, variables, changed):
+        say(f"Note: this program has no {unused[0]}, so its saved value is not used.")
+    if is_old:
+        format_1.finish(tracker, saved.captured.optimizers, changed)
     meter.load(saved.means)
     state.load_json(copy.deepcopy(saved.manifest["state"]))
     if any(key.startswith(("train.monitor", "eval_")) for key in changes):
         state.forget_scores()
-    if not any(key.startswith(_OTHER_PIPELINE) for key in changes):
-        data.load_state_dict(copy.deepcopy(saved.own["data"]))
 
     reordering = [key for key in changes if _changes_order(key, data)]
     if reordering == ["loader.batch_size"] and not data.drop_last:

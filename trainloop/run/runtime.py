@@ -2,20 +2,19 @@
 
 import os
 import platform
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from trainloop.bulk import count_cores
 from trainloop.config import TrainConfig
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.rng import keep_globals
+from trainloop.tracking import code
 
 _MAX_COMPILED_SHAPES = 256
 
@@ -41,11 +40,10 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", number)
 
 
-def describe(config: TrainConfig, device: torch.device, modules: Iterable[nn.Module]) -> dict:
+def describe(config: TrainConfig, device: torch.device, libraries: Iterable[str]) -> dict:
     """Everything outside the settings that can change rounding."""
     hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    packages = {type(part).__module__.partition(".")[0] for m in modules for part in m.modules()}
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
+    versions = {name: code.version_of(name) for name in libraries}
     return {
         "processes": processes.size(),
         "threads": torch.get_num_threads(),
@@ -57,7 +55,7 @@ def describe(config: TrainConfig, device: torch.device, modules: Iterable[nn.Mod
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,
-        **{name: str(version) for name, version in sorted(versions.items()) if version},
+        **{name: version for name, version in sorted(versions.items()) if version},
     }
 
 

@@ -55,7 +55,9 @@ def assert_resumes_exactly(
                 continue
             again = differences.first_difference(reference, train("again", end))
             if again or len(stretches) == 1:
-                raise Inexact(differences.explain_unrepeatable(again or difference))
+                raise Inexact(
+                    differences.explain_unrepeatable(again or difference, reference[0].was_seeded)
+                )
             raise Inexact(differences.explain_lost(difference, reference, stretches))
 
     lines = ["resumed at step   epoch   batch   ran to step   result"]

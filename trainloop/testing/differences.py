@@ -7,9 +7,8 @@ SHORT_EPOCH_STEPS = 3
 _REMEDIES = {
     "transient": "{} changes during training and is listed in `transient`. Take it off that list.",
     "field": "{} changes during training and is not restored. Add it to that object's state_dict.",
-    "global": "The global {} changes during training. Keep it on the Trainer (self.name) instead.",
-    "closure": "The closure variable {} changes during training. Keep it on the Trainer, or use "
-    "self.state.rng.generator(name) for random numbers.",
+    "global": "The variable {} changes during training, and is no plain data. Keep a "
+    "number or a tensor in its place, or keep it on the Trainer (self.name).",
 }
 
 
@@ -28,6 +27,8 @@ class Trace:
     # What metrics.jsonl holds by the end, apart from clock readings.
     rows: list[dict[str, Any]] = field(default_factory=list)
     digest: str | None = None
+    # Whether `build` has seeded torch.
+    was_seeded: bool = False
 
 
 class Difference(NamedTuple):
@@ -69,9 +70,11 @@ def _first_unequal(expected: dict[str, Any], found: dict[str, Any]) -> str | Non
     return None
 
 
-def explain_unrepeatable(difference: Difference) -> str:
+def explain_unrepeatable(difference: Difference, was_seeded: bool) -> str:
     cause = "Look for the clock, OS entropy, an unseeded generator or the order of a set"
-    if difference.step == 0:
+    if difference.step == 0 and was_seeded:
+        remedy = f"seed_everything was called. {cause}, or a library that takes its own seed."
+    elif difference.step == 0:
         remedy = "Call seed_everything before building the model."
     elif difference.what == "the batch":
         remedy = f"{cause} in the dataset, sampler or collate function."
@@ -97,9 +100,11 @@ def explain_lost(
     }
     remedies = [_REMEDIES[kind].format(name) for kind, name in suspects][:5]
     if not remedies and difference.what == "the batch":
-        remedies = ["The data depends on something that is not saved. Set it in on_epoch_end."]
+        remedies = ["The data depends on something that is not saved, such as a file or a cache."]
     elif not remedies:
-        remedies = ["Something changes outside the Trainer. Keep it on the Trainer (self.name)."]
+        remedies = [
+            "Something changes where trainloop cannot see it, as in a file or in a library."
+        ]
     headline = (
         f"Lost at the resume: continued from step {starts[-1]}, the run differs from an "
         f"uninterrupted one at step {difference.step}, first in {difference.what}."

@@ -2,21 +2,23 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from trainloop.config import TrainConfig
-from trainloop.hashing import closure_of, content_hash
+from trainloop.hashing import content_hash
 from trainloop.parallel import processes
 from trainloop.rng import seed_everything
 from trainloop.run.observer import Observer
 from trainloop.testing.differences import SHORT_EPOCH_STEPS, Trace
-from trainloop.tracking import settings
-from trainloop.tracking.baseline import Kind
+from trainloop.tracking import code, kinds, settings
+from trainloop.tracking.baseline import is_variable_data
 from trainloop.tracking.captured import flatten
+from trainloop.tracking.kinds import Kind
 from trainloop.tracking.tracker import Tracker
 from trainloop.trainer import Trainer
 
@@ -26,9 +28,12 @@ _SHORT_EVALUATION_STEPS = 2
 def run_stretch(
     build: Callable[[], Trainer], folder: Path, stop_at_step: int | None, shorten: bool
 ) -> Trace:
+    torch.manual_seed(unseeded := int.from_bytes(os.urandom(4)))
     trainer = build()
+    was_seeded = torch.initial_seed() != unseeded
     seed_everything(int.from_bytes(os.urandom(4)))  # the run must not depend on these
     tracer = _Tracer(trainer, folder, stop_at_step, shorten)
+    tracer.trace.was_seeded = was_seeded
     Trainer._observe(trainer, tracer)
     tracer.trace.digest = trainer.fit().digest
     return tracer.trace
@@ -74,7 +79,7 @@ class _Tracer(Observer):
         state, trace = self._trainer.state, self.trace
         if state.step in trace.states:  # an override of `fit` may call it twice
             return
-        leaves = flatten(tracker.capture(strict=False))
+        leaves = flatten(tracker.capture().captured)
         leaves["position"] = state.epoch, state.batch, state.best["value"] if state.best else None
         where = f" on process {processes.rank()}" if processes.size() > 1 else ""
         trace.states[state.step] = {name + where: _note(value) for name, value in leaves.items()}
@@ -91,29 +96,16 @@ def _note(value: Any) -> str:
 
 def _unsaved(trainer: Trainer, tracker: Tracker) -> Iterator[tuple[tuple[str, str], Any]]:
     """The places where state hides from a checkpoint, as ((kind, name), value)."""
-    functions = []
-    for name, value in vars(trainer).items():
-        if name in tracker.transient:
-            yield ("transient", f"self.{name}"), value
-        elif tracker.baseline.kind_of(value) is Kind.STATEFUL:
-            for field, inner in getattr(value, "__dict__", {}).items():
-                if settings.is_users(type(value)):
-                    yield ("field", f"self.{name}.{field}"), inner
-        functions.append(value)
-    for module_name, module in list(sys.modules.items()):
-        if not (getattr(module, "__file__", None) and settings.is_users_module(module_name)):
-            continue
-        members = dict(vars(module))
-        for name, kind in vars(module).items():
-            if isinstance(kind, type) and kind.__module__ == module_name:
-                members |= {f"{name}.{key}": value for key, value in vars(kind).items()}
-        for name, value in members.items():
-            functions.append(value)
-            if "__" not in name and not (callable(value) or isinstance(value, ModuleType)):
-                yield ("global", f"{module_name}.{name}"), value
-    for layer in trainer.model.modules():
-        functions += [*vars(layer).values(), *layer._forward_hooks.values()]
-    for function in (one for one in functions if isinstance(one, FunctionType)):
-        for name, value in closure_of(function).items():
-            if not callable(value):
-                yield ("closure", f"{name} in {function.__qualname__}"), value
+    roots, baseline = tracker.roots, tracker.baseline
+    for name in roots.transient & vars(trainer).keys():
+        yield ("transient", f"self.{name}"), vars(trainer)[name]
+    for node in baseline.nodes.values():
+        if node.kind is Kind.STATEFUL and code.is_users(type(node.value)):
+            for field, inner in kinds.stored_attributes(node.value).items():
+                yield ("field", f"self.{node.name.removeprefix('trainer.')}.{field}"), inner
+    for name, variable in baseline.code.variables.items():
+        value = variable.read()
+        if baseline.is_left_out(f"globals.{name}"):
+            yield ("transient", f"globals.{name}"), value
+        elif not (is_variable_data(value) or isinstance(value, FunctionType | ModuleType | type)):
+            yield ("global", name), value

@@ -1,338 +1,355 @@
-"""The first walk over the user's objects, which notes what they start with."""
+"""What the user's objects held at one moment: it tells what has changed since, and undoes it."""
 
-import copy
-import dataclasses
-import inspect
-import io
-import re
 import sys
-import weakref
-from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from enum import Enum, auto
-from types import FunctionType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property
+from types import CellType, FunctionType, GeneratorType
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import Dataset
 
-from trainloop import bulk, rng
+from trainloop import bulk
 from trainloop.hashing import content_hash
-from trainloop.tracking import modules, optimizers, settings
-from trainloop.tracking.captured import SECTIONS, Unsaveable, join
+from trainloop.tracking import arrays, code, kinds
+from trainloop.tracking.captured import ATTRIBUTE, ENTRY, WHOLE, Slot
+from trainloop.tracking.code import Code, Variable
+from trainloop.tracking.kinds import ABSENT, Kind, View
+from trainloop.tracking.nodes import Change, Node, Weak, Zone, attribute_changes, item_changes
+from trainloop.tracking.tables import ArrayTable, Index, ids_of
+from trainloop.tracking.walk import Scope, Walk
 
-_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
-_OPTIMIZER_INTERNALS = re.compile("defaults|state|param_groups|step|_(opt|zero_grad|warned).*")
-
-
-class Kind(Enum):
-    """How a value is saved and restored."""
-
-    IGNORED = auto()
-    SCALAR = auto()
-    # A tensor, an array or a generator.
-    DATA = auto()
-    MODULE = auto()
-    OPTIMIZER = auto()
-    # Any other object with `state_dict` and `load_state_dict`.
-    STATEFUL = auto()
-    # It can be refilled in place, which a tuple cannot.
-    CONTAINER = auto()
-    TUPLE = auto()
-    # A dataclass or a namespace, saved by its attributes.
-    RECORD = auto()
-    # It cannot be saved, which is fine for as long as it does not change.
-    OPAQUE = auto()
+# A tensor up to this size is always saved, wherever it sits on the Trainer.
+_SMALL_BYTES = 2**20
+_MAX_ARROW_BYTES = 16 * 2**20
 
 
-def items_of(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
+class Effort(NamedTuple):
+    """How closely a baseline looks. Each limit is a total, spent in the order of the walk."""
+
+    # Values inside the items of long collections.
+    cells: float
+    # Past this, an array is known by its version and a sample.
+    hashed_bytes: float
+    # Past this, a change in place cannot be undone.
+    copied_bytes: float = 0
+    # Whether a checkpoint is made against it. See `Walk`.
+    is_for_saving: bool = False
+    # Whether objects in C are hashed, and parameters are treated as other tensors.
+    is_thorough: bool = False
 
 
-def has_attributes(value: Any) -> bool:
-    """Whether a container or an optimizer is of a class that may keep state beside its items."""
-    is_standard = type(value).__module__.startswith(("torch.optim.", "collections"))
-    return not is_standard and getattr(value, "__dict__", value) is not value
+class Mark(NamedTuple):
+    """Differs once an array has changed. One that is hashed whole needs no version."""
+
+    hash: str
+    version: int | None = None
 
 
-def _class_values(root: object) -> dict[str, Any]:
-    """`noise = 1.0` in a class's body is a starting value like any other."""
-    bases = reversed(list(filter(settings.is_users, type(root).__mro__)))
-    found = {key: value for base in bases for key, value in vars(base).items() if key[:2] != "__"}
-    return {k: v for k, v in found.items() if settings.is_plain(v) or isinstance(v, Tensor)}
+class Baseline(Walk):
+    """A walk that has also marked whatever changes in place.
 
-
-class Baseline:
-    """What the root held at the start. `Capture` and `Restore` both measure against this.
-
-    Each object is named by the first path that leads to it, and `get` and `name_of` go from the one
-    to the other. The public tables are all keyed by such paths, and never change after the walk.
+    Args:
+        roots: Each root by its name, with its zone.
+        leaves: Objects by name that are not entered, wherever they turn up.
+        variables: If given, the globals that the code names are entered too, where it is true for
+            their values.
     """
 
     def __init__(
         self,
-        root: object,
-        generators: dict[str, Any],
-        left_out: Collection[str],
-        is_ignored: Callable[[Any], bool],
+        roots: Iterable[tuple[str, Any, Zone]],
+        scope: Scope,
+        effort: Effort,
+        leaves: dict[str, Any] | None = None,
+        variables: Callable[[Any], bool] | None = None,
     ) -> None:
-        """`left_out` holds paths, and `is_ignored` tells the objects that are not state."""
-        self.root, self.generators = root, generators
-        self._left_out = tuple(f"{path}." for path in left_out)
-        self._is_ignored = lambda value: value is root or is_ignored(value)
-        # What a resume compares: plain starting values, classes and shapes, in their short forms.
-        self.settings: dict[str, Any] = {"trainer": type(root).__name__}
-        # A whole copy of each plain value. One that still equals its copy is not saved.
-        self.plain: dict[str, Any] = {}
-        # The attribute names of each object that was entered, to tell which come and go.
-        self.keys: dict[str, list[str]] = {}
-        # The layers and parameters of each module, which must stay the same.
-        self.layouts: dict[str, set[str]] = {}
-        # The hash of each tensor and array, and of each opaque object, which must not change.
-        self.hashes: dict[str, str] = {}
-        # The ignored objects, to put back into a container that a restore refills.
-        self.ignored: dict[str, Any] = {}
-        # These two are restored last, and together.
-        self.optimizers: dict[str, Optimizer] = {}
-        self.schedulers: dict[str, LRScheduler] = {}
-        # Each object by its name, and each name by its object's id.
-        self._objects: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
-        # The classes and functions that were met, as an ordered set.
-        self._definitions: dict[Any, None] = {type(root): None}
-        # Opaque objects are hashed after the walk, when all that they may refer to has a name.
-        self._opaque: list[str] = []
+        super().__init__(scope, effort.cells, effort.is_for_saving)
+        self.effort = effort
+        self._leaves = leaves or {}
+        self._pinned: dict[Node, dict[Slot, None]] = {}
+        self._imported = set(sys.modules) if effort.is_for_saving else set()
+        with bulk.collector_paused():
+            for name, value in self._leaves.items():
+                self.add_leaf(name, value)
+                self.definitions.setdefault(type(value), True)
+            for name, value, zone in roots:
+                self.add_root(name, value, zone)
+            self.code = Code(list(self.definitions) if variables else [])
+            if variables:
+                chosen = {k: v for k, v in self.code.variables.items() if variables(v.read())}
+                self.add_root("globals", _Variables(chosen), Zone.GLOBALS)
+            self._mark_all()
 
-        self._register(generators, "rng")
-        for name, generator in generators.items():
-            self._register(generator, f"rng.{name}")
-        self._register_record_classes()
-        self._visit_attributes(root, "trainer", strict=True)
-        for path, optimizer in self.optimizers.items():
-            self.settings |= optimizers.settings_of(optimizer, path, self._names)
-        self.settings = {key: settings.show(key, value) for key, value in self.settings.items()}
-        tensors = [self.hashes[name] for name in sorted(self.hashes)]
-        self.origin = {
-            "source": settings.code_hash(self._definitions),
-            "initial_weights": content_hash(tensors),
-        }
-        self.hashes |= {name: self.hash_opaque(self.get(name)) for name in self._opaque}
+    def again(self, effort: Effort, scope: Scope | None = None) -> "Baseline":
+        """A baseline of the same roots as they are now."""
+        roots = [(root.name, root.value, root.zone) for root in self.roots]
+        return Baseline(roots, scope or self.scope, effort, self._leaves)
 
-    def kind_of(self, value: Any) -> Kind:
-        if settings.is_scalar(value):
-            return Kind.SCALAR
-        if isinstance(value, Tensor | np.ndarray) or rng.is_generator(value):
-            return Kind.DATA
-        if isinstance(value, nn.Module):
-            return Kind.MODULE
-        if isinstance(value, Optimizer):
-            return Kind.OPTIMIZER
-        if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-            return Kind.STATEFUL
-        if self._is_ignored(value):
-            return Kind.IGNORED
-        if isinstance(value, dict | list | deque | set):
-            return Kind.CONTAINER
-        if isinstance(value, tuple | frozenset):
-            return Kind.TUPLE
-        is_record = dataclasses.is_dataclass(type(value))
-        return (
-            Kind.RECORD if is_record or type(value) in (SimpleNamespace, Namespace) else Kind.OPAQUE
-        )
+    # What changes in place.
 
-    def attributes(self, owner: Any, path: str) -> dict[str, Any]:
-        if not hasattr(owner, "__dict__"):
-            found = {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner)}
-        elif owner is self.root:
-            found = {key: vars(owner)[key] for key in SECTIONS} | _class_values(owner) | vars(owner)
-        elif isinstance(owner, Optimizer):
-            found = {k: v for k, v in vars(owner).items() if not _OPTIMIZER_INTERNALS.fullmatch(k)}
-        else:
-            internal = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
-            found = {key: value for key, value in vars(owner).items() if key not in internal}
-        return {key: value for key, value in found.items() if not self.is_left_out(join(path, key))}
+    def _mark_all(self) -> None:
+        effort, hashed = self.effort, []
+        hashed_left, copied_left = effort.hashed_bytes, effort.copied_bytes
+        for node in self.nodes.values():
+            value = node.value
+            if node.kind is Kind.GENERATOR:
+                node.copy, node.mark = arrays.copy_of(value), content_hash(value)
+                node.is_always_saved = node.zone not in (Zone.GLOBALS, Zone.STATE_DICT)
+            elif node.kind in (Kind.OPAQUE, Kind.TOOL):
+                is_watched = node.kind is Kind.OPAQUE or node.zone is Zone.TRAINER
+                if effort.is_thorough and is_watched and node.zone is not Zone.LOADER:
+                    node.mark = self.hash_opaque(value)
+            elif isinstance(value, set) and effort.is_thorough:
+                # A set gives its objects no names, so all that can be known is whether they change.
+                if any(kinds.kind_of_class(cls) is Kind.OBJECT for cls in set(map(type, value))):
+                    node.mark = self.hash_opaque(value)
+            elif isinstance(value, ArrayTable):
+                node.is_always_saved = node.is_direct and effort.is_for_saving
+                if copied_left and (size := sum(map(arrays.size_of, value.rows))) <= copied_left:
+                    copied_left -= size
+                    value.keep_copies()
+            elif node.kind is Kind.ARRAY and not is_lazy(value):
+                is_weight = isinstance(value, nn.Parameter) and node.zone is not Zone.DATA
+                if is_weight and not effort.is_thorough:
+                    continue
+                size = arrays.size_of(value)
+                if size <= copied_left:
+                    copied_left -= size
+                    node.copy = arrays.copy_of(value)
+                if node.is_direct and effort.is_for_saving:
+                    hashed.append(node)
+                # A global teacher would otherwise be hashed whole in each pause.
+                elif size <= hashed_left and not (is_weight and node.zone is Zone.GLOBALS):
+                    hashed_left -= size
+                    hashed.append(node)
+                else:
+                    node.mark = Mark(arrays.hash_of_sample(value), arrays.version_of(value))
+        sources = [node.value if node.copy is None else node.copy for node in hashed]
+        for node, digest in zip(hashed, bulk.hashes(sources), strict=True):
+            node.mark = Mark(digest)
+            if effort.is_for_saving:
+                self._choose_how_to_save(node)
 
-    def is_left_out(self, path: str) -> bool:
-        return f"{path}.".startswith(self._left_out)
+    def _choose_how_to_save(self, node: Node) -> None:
+        value = node.value
+        node.form = value.shape, value.dtype, getattr(value, "device", None)
+        # Saved even if unchanged, since the next start may have drawn other random numbers.
+        is_small = arrays.size_of(value) <= _SMALL_BYTES
+        is_ours = node.zone in (Zone.TRAINER, Zone.INNER, Zone.UPDATES)
+        is_storable = arrays.why_unstorable(value) is None
+        node.is_always_saved = is_ours and is_storable and (node.is_direct or is_small)
+        if node.is_always_saved and not is_small:
+            self._hold_weakly(node)
 
-    def get(self, name: str) -> Any:
-        found = self._objects.get(name)
-        return found() if isinstance(found, _Weak) else found
+    def _hold_weakly(self, node: Node) -> None:
+        parent, slot = node.parent, node.slot
+        if parent and slot and slot.part in (ATTRIBUTE, ENTRY) and parent.kind is not Kind.TUPLE:
+            (parent.attributes if slot.part == ATTRIBUTE else parent.items)[slot.key] = node  # type: ignore[index]
+            parent.holds_nodes, node.held = True, Weak(node.value)
 
-    def name_of(self, value: Any) -> str | None:
-        name = self._names.get(id(value))
-        return name if name is not None and self.get(name) is value else None
-
-    def parameters(self) -> dict[str, Tensor]:
-        found = {name: self.get(name) for name in self._objects}
-        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    def revive(self, node: Node, value: Any) -> None:
+        """Let this tensor be the node's, whose own has been freed."""
+        node.held, self._by_id[id(value)] = Weak(value), node
 
     def hash_opaque(self, value: Any) -> str:
-        def is_tracked_elsewhere(part: Any) -> bool:
-            return part is not value and (self._is_ignored(part) or self.name_of(part) is not None)
+        """It means something only within this process."""
 
-        if isinstance(value, Dataset):  # too large to hash, so only its sizes and counters count
-            sizes = [
-                len(part) if isinstance(part, list | deque) else part
-                for part in vars(value).values()
-            ]
-            return content_hash([size for size in sizes if isinstance(size, int)])
-        return content_hash(value, is_tracked_elsewhere)
+        def stand_in(part: Any) -> Any:
+            # Its objects are immutable, and one may be a whole dataset.
+            if code.package_of(type(part)) == "pyarrow":
+                size = getattr(part, "nbytes", 0)
+                return id(part) if part is value else size > _MAX_ARROW_BYTES and size
+            is_known = any(walk.node_of(part) for walk in self.with_peers)
+            return part is not value and (
+                is_known or kinds.kind_of_class(type(part)) is Kind.IGNORED
+            )
 
-    def _register_record_classes(self) -> None:
-        """Name those beside the root's classes, so that a restore can make instances."""
-        for base in filter(settings.is_users, type(self.root).__mro__):
-            for kind in vars(sys.modules[base.__module__]).values():
-                is_class = isinstance(kind, type)
-                if is_class and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
-                    self._register(kind, f"<{kind.__qualname__}>")
+        if isinstance(value, GeneratorType) and value.gi_frame:
+            return content_hash([value.gi_frame.f_lasti, dict(value.gi_frame.f_locals)], stand_in)
+        try:
+            return content_hash(value, stand_in)
+        except Exception:  # it cannot be read, or is nested too deeply
+            return type(value).__name__
 
-    def _register(self, value: Any, name: str) -> None:
-        # Weakly, or a tensor that training replaces, such as an average, would never be freed.
-        self._objects[name] = _Weak(value) if isinstance(value, Tensor | np.ndarray) else value
-        self._names[id(value)] = name
+    def has_new_content(self, node: Node, value: Any) -> bool:
+        if node.mark is None:
+            return False
+        if node.kind is Kind.GENERATOR:
+            return bool(content_hash(value) != node.mark)
+        if node.kind is not Kind.ARRAY:
+            return bool(self.hash_opaque(value) != node.mark)
+        if node.mark.version is None:
+            return bool(arrays.hash_of(value) != node.mark.hash)
+        return bool(Mark(arrays.hash_of_sample(value), arrays.version_of(value)) != node.mark)
 
-    def _visit_attributes(self, owner: Any, path: str, strict: bool) -> None:
-        attributes = self.attributes(owner, path)
-        self.keys[path] = list(attributes)
-        for key, value in attributes.items():
-            self._visit(value, join(path, key), strict)
-            if key.startswith("_") and not settings.is_users(type(owner)):
-                self.settings.pop(join(path, key), None)  # a library's own bookkeeping
+    # What has changed.
 
-    def _visit(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> None:
-        """Without `strict`, as inside a module, what cannot be saved is passed over.
+    def member_changes(self, node: Node, value: Any) -> list[Change]:
+        """How `value`, which is the node's object or stands in for it, differs from the start."""
+        if node.kind is Kind.TABLE:
+            rows = value.changes() if value else None
+            return [Change(node, Slot(node.name, WHOLE), None, rows)] if rows else []
+        found = []
+        if node.attributes is not None:
+            found += attribute_changes(node, self.attributes_of(value, node.name))
+        if node.items is not None and node.kind is not Kind.STATEFUL:
+            found += item_changes(node, self.items_of(value, node.name))
+        return found
 
-        `is_copy` is true inside a `state_dict`, whose containers and tensors are temporary.
+    def changes(self, spared: Container[Zone] = (), with_tables: bool = True) -> Iterator[Change]:
+        """All of them, except in weights and in what is saved whether it has changed or not."""
+        for node in self.nodes.values():
+            if node.zone is Zone.STATE_DICT or node.zone in spared or (value := node.value) is None:
+                continue
+            if node.kind is Kind.TABLE and not with_tables:
+                continue
+            if node.kind is not Kind.TUPLE or node.attributes is not None:
+                yield from self.member_changes(node, value)
+            is_saved_anyway = node.zone is Zone.WEIGHTS or node.is_always_saved
+            is_skipped = is_saved_anyway and self.is_for_saving and node.kind is Kind.ARRAY
+            if not is_skipped and self.has_new_content(node, value):
+                yield Change(node, Slot(node.name, WHOLE), node.copy, value)
+
+    def changed_variables(self) -> set[str]:
+        others = [zone for zone in Zone if zone is not Zone.GLOBALS]
+        pinned = [change for node in self._pinned for change in self.pinned_changes(node)]
+        changes = [*self.changes(spared=others), *pinned]
+        return {c.node.line()[-2].name if c.node.parent else str(c.slot) for c in changes}
+
+    def has_variable(self, variable: Variable) -> bool:
+        """Whether this is one of its globals, and holds plain data."""
+        places = {one.place for one in self.code.variables.values()}
+        return variable.place in places and is_variable_data(variable.read())
+
+    def set_start(self, node: Node, slot: Slot, value: Any) -> None:
+        """Set a slot, as if it had held this value from the start."""
+        if node.zone is not Zone.STATE_DICT and node.kind not in (Kind.STATEFUL, Kind.TUPLE):
+            (node.attributes if slot.part == ATTRIBUTE else node.items)[slot.key] = value  # type: ignore[index]
+            self.put(node, slot, value)
+
+    def pin(self, edits: Iterable[Slot]) -> None:
+        """Count these globals as changed from now on.
+
+        An earlier run in this process may have set them already, and a new process would not have.
         """
-        kind = self.kind_of(value)
-        if kind is Kind.IGNORED:
-            self.ignored[path] = value
-        if kind is Kind.IGNORED or self.name_of(value):
+        for slot in edits:
+            if node := self.nodes.get(slot.owner):
+                own = slot if slot.part == ATTRIBUTE else Slot(slot.owner, WHOLE)
+                self._pinned.setdefault(node, {})[own] = None
+
+    def pinned_changes(self, node: Node) -> Iterator[Change]:
+        for slot in self._pinned.get(node, ()):
+            if slot.part == ATTRIBUTE:
+                yield Change(node, slot, None, kinds.attributes_of(node.value).get(slot.key))
+            elif node.kind is not Kind.TABLE:
+                is_container = node.kind is Kind.CONTAINER
+                yield Change(
+                    node, slot, None, kinds.items_of(node.value) if is_container else node.value
+                )
+
+    def undo_all(self) -> None:
+        for change in list(self.changes()):
+            self.undo(change)
+
+    def undo(self, change: Change) -> bool:
+        """Returns False if there is no copy to go back to."""
+        node, slot, start, now = change
+        if node.kind is Kind.TABLE:
+            return bool(node.value.undo(now))
+        if start is None and slot.part == WHOLE:
+            return False
+        self.put(node, slot, start)
+        return True
+
+    def has_part(self, node: Node, part: str) -> bool:
+        """Whether the object is still of a kind that a checkpoint's slot fits."""
+        if part == WHOLE:
+            return node.kind in (*_PLAIN_KINDS, Kind.STATEFUL, Kind.TABLE)
+        return (node.attributes if part == ATTRIBUTE else node.items) is not None
+
+    def put(self, node: Node, slot: Slot, value: Any) -> None:
+        """Set a slot of the node's own object."""
+        owner = node.value
+        if slot.part == ATTRIBUTE:
+            kinds.set_attribute(owner, slot.key, value)
+        elif slot.part == ENTRY:
+            kinds.set_entry(owner, slot.key, value)
+        elif node.kind is Kind.CONTAINER:
+            kept = {k: owner[k] for k in self._left_out.get(node.name, ()) if k in owner}
+            kinds.refill(owner, value | kept if kept else value)
+        elif node.kind is Kind.TABLE:
+            owner.apply(value)
+        elif node.kind is Kind.STATEFUL:
+            owner.load_state_dict(value)
+        else:
+            arrays.overwrite(owner, value)
+
+    # What a checkpoint may refer to by name.
+
+    @cached_property
+    def texts(self) -> Index:
+        """The long lists, in which a text may be found. Few runs ever need this."""
+        index = Index()
+        for name, values in self.long_lists.items():
+            if len(values):
+                index.add(f"{name}.<text>", values, ids_of(values))
+        return index
+
+    @cached_property
+    def named_definitions(self) -> dict[str, Any]:
+        """The classes and functions that were met, and the user's that stand beside them.
+
+        They go by their own names, since a script's module has another name when it is imported.
+        """
+        found = [*self.definitions, *self.code.definitions]
+        homes = {one.__module__: None for one in found if code.is_users(one)}
+        for home in homes:
+            members = getattr(sys.modules.get(home), "__dict__", {}).values()
+            found += [one for one in members if isinstance(one, type) and code.is_users(one)]
+        users = [one for one in found if isinstance(one, type) and code.is_users(one)]
+        found += [one for cls in users for one in vars(cls).values() if type(one) is FunctionType]
+        named: dict[str, Any] = {}
+        for one in dict.fromkeys(found):
+            if code.is_users(one) or (isinstance(one, type) and "<locals>" in one.__qualname__):
+                name = one.__qualname__
+                named[f"{one.__module__}.{name}" if name in named else name] = one
+        return named
+
+    @cached_property
+    def libraries(self) -> set[str]:
+        """The packages outside the standard library that the walk has met or the code names."""
+        classes = (base for one in self.definitions for base in getattr(one, "__mro__", [one]))
+        found = {code.package_of(one) for one in classes if not code.is_users(one)}
+        return (found | self.code.libraries | {"torch", "numpy"}) - sys.stdlib_module_names
+
+    def was_imported(self, module: str) -> bool:
+        return module in self._imported
+
+
+class _Variables(View):
+    """Globals, closure cells and attributes of classes, by their names."""
+
+    def __init__(self, variables: dict[str, Variable]) -> None:
+        self.variables = variables
+
+    def read(self) -> dict[str, Any]:
+        return {name: variable.read() for name, variable in self.variables.items()}
+
+    def write(self, key: str, value: Any) -> None:
+        if key not in self.variables or value is ABSENT:
             return
-        if settings.is_plain(value):
-            self.plain[path] = value if kind is Kind.SCALAR else copy.deepcopy(value)
-            self.settings[path] = self.plain[path]
-            if not is_copy:
-                self._register_containers(value, path)
-            return
-        is_temporary = is_copy and kind in (Kind.DATA, Kind.CONTAINER)
-        if kind is not Kind.TUPLE and not is_temporary:
-            self._register(value, path)
-        if kind in (Kind.RECORD, Kind.TUPLE) and type(value) not in (tuple, frozenset):
-            self._register(type(value), f"<{type(value).__qualname__}>")
-        if strict or kind is Kind.MODULE:
-            self.settings[path] = type(value).__name__
-        self._definitions[value if isinstance(value, FunctionType) else type(value)] = None
-
-        if kind in (Kind.CONTAINER, Kind.TUPLE) and not isinstance(value, set | frozenset):
-            for key, item in items_of(value):
-                self._visit(item, join(path, key), strict, is_copy)
-            if has_attributes(value) and not is_copy:
-                self._visit_attributes(value, path, strict)
-        elif kind is Kind.DATA and not rng.is_generator(value):
-            self.hashes[path] = content_hash(value.detach() if isinstance(value, Tensor) else value)
-        elif kind is Kind.RECORD:
-            self._visit_attributes(value, path, strict)
-        elif kind is Kind.MODULE:
-            self._visit_module(value, path)
-        elif kind is Kind.OPTIMIZER:
-            self.optimizers[path] = value
-            if has_attributes(value):
-                self._visit_attributes(value, path, strict=False)
-        elif kind is Kind.STATEFUL:
-            self._visit_stateful(value, path)
-        elif kind is Kind.OPAQUE:
-            self._visit_opaque(value, path, strict)
-
-    def _register_containers(self, value: Any, path: str) -> None:
-        if isinstance(value, dict | list | set):
-            self._register(value, path)
-        if isinstance(value, dict | list | tuple):
-            for key, item in items_of(value):
-                if isinstance(item, dict | list | set | tuple):
-                    self._register_containers(item, join(path, key))
-
-    def _visit_module(self, module: nn.Module, path: str) -> None:
-        whole = modules.layers_of(module)
-        self.layouts[path] = modules.layout_of(whole, modules.parameters_in(module))
-        layers = {
-            join(path, name): layer
-            for name, layer in whole.items()
-            if layer is module or not self.name_of(layer)
-        }
-        frozen, tensors = [], {}
-        for name, layer in layers.items():
-            if name != path:
-                self._register(layer, name)
-            self._definitions[type(layer)] = None
-            self.settings[name] = type(layer).__name__
-            for key, tensor in (layer._parameters | layer._buffers).items():
-                if tensor is None or self.name_of(tensor):
-                    continue
-                self._register(tensor, own := join(name, key))
-                if not is_lazy(tensor):
-                    tensors[own] = tensor
-                    if path == "loss_fn" and key in layer._buffers:  # such as class weights
-                        self.settings[own] = tensor.flatten().tolist()
-                if key in layer._parameters and not is_lazy(tensor):
-                    dtype = str(tensor.dtype).removeprefix("torch.")
-                    self.settings[f"{own}.shape"] = f"{dtype}{list(tensor.shape)}"
-                    if not tensor.requires_grad:
-                        frozen.append(own)
-        self.hashes |= zip(tensors, bulk.hashes(tensors.values()), strict=True)
-        self.settings[f"{path}.frozen"] = sorted(frozen)
-        self.settings[f"{path}.in_eval_mode"] = sorted(n for n in layers if not layers[n].training)
-        for name, layer in layers.items():
-            self._visit_attributes(layer, name, strict=False)
-
-    def _visit_stateful(self, value: Any, path: str) -> None:
-        state = value.state_dict()
-        if isinstance(value, LRScheduler):
-            self.schedulers[path] = value
-            self._visit_scheduler(value, path)
-        if not isinstance(state, dict):
-            self._visit(state, f"{path}.state", strict=True, is_copy=True)
-            return
-        derived = optimizers.SCHEDULER_PROGRESS | {"_schedulers", "lr_lambdas"}
-        for key, item in state.items():
-            if not (path in self.schedulers and key in derived):
-                self._visit(item, join(path, key), strict=True, is_copy=True)
-
-    def _visit_scheduler(self, scheduler: Any, path: str) -> None:
-        """The parts of a schedule that its `state_dict` leaves out or nests."""
-        lambdas = {id(function): function for function in getattr(scheduler, "lr_lambdas", ())}
-        for number, own in enumerate(lambdas.values()):
-            name = join(path, number or "")
-            if dataclasses.is_dataclass(own):
-                self.settings |= {f"{name}.{key}": item for key, item in vars(own).items()}
-            else:
-                self.settings[f"{name}.values"] = optimizers.sample_schedule(own)
-        for number, inner in enumerate(getattr(scheduler, "_schedulers", ())):
-            self.settings[f"{path}._schedulers.{number}"] = type(inner).__name__
-            self._visit_stateful(inner, f"{path}._schedulers.{number}")
-            del self.schedulers[f"{path}._schedulers.{number}"]
-
-    def _visit_opaque(self, value: Any, path: str, strict: bool) -> None:
-        if isinstance(value, Enum):
-            self._objects.pop(path)
-            for member in type(value):
-                self._register(member, f"<{member}>")
-            self.settings[path] = value
-        elif strict and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            remedy = "Keep a count, and derive the next item from it"
-            raise Unsaveable(path, "an iterator's position is hidden", remedy)
-        elif strict:
-            self._opaque.append(path)
-            self.settings |= settings.describe(path, value)
-        elif isinstance(value, FunctionType):
-            self.settings |= settings.describe(path, inspect.unwrap(value))
+        holder, attribute = self.variables[key]
+        if isinstance(holder, type | CellType):
+            setattr(holder, attribute, value)
+        else:
+            vars(holder)[attribute] = value
 
 
-class _Weak(weakref.ref):
-    """The baseline's own weak reference, as opposed to one that the user holds."""
+def is_variable_data(value: Any) -> bool:
+    """Whether a global may hold state. A class, a function or a library's object does not."""
+    made_for_training = Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL, Kind.BINDING
+    return kinds.kind_of_class(type(value)) in (*_PLAIN_KINDS, *made_for_training)
+
+
+_PLAIN_KINDS = (Kind.VALUE, Kind.ARRAY, Kind.GENERATOR, Kind.CONTAINER, Kind.TUPLE)

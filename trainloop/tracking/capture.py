@@ -1,283 +1,235 @@
-"""The walk that finds everything that has changed since the baseline."""
+"""Finds all that has changed since the baseline, and packs it for a checkpoint."""
 
-import copy
-from collections import defaultdict, deque
-from typing import Any
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainloop import bulk
-from trainloop.hashing import content_hash
-from trainloop.tracking import modules, optimizers
-from trainloop.tracking.baseline import Baseline, Kind, has_attributes, items_of
-from trainloop.tracking.captured import (
-    DELETED,
-    FROZEN,
-    LEFT_ALONE,
-    ON_DEVICE,
-    PLAIN_MAPPINGS,
-    Placeholder,
-    Reference,
-    Unsaveable,
-    join,
-)
+from trainloop.tracking import kinds
+from trainloop.tracking.baseline import Baseline
+from trainloop.tracking.captured import ATTRIBUTE, ENTRY, WHOLE, Edits, Slot, Unsaveable
+from trainloop.tracking.columns import ColumnPacker
+from trainloop.tracking.kinds import ABSENT, Kind
+from trainloop.tracking.nodes import Change, Node, Zone
+from trainloop.tracking.packing import BEFORE_FIT
 from trainloop.tracking.settings import is_scalar
+from trainloop.tracking.tables import ArrayTable
+
+# The sections of a capture, in their order. A later one may refer to what an earlier one holds.
+OWN, OPTIMIZERS, GLOBALS = range(3)
+_SECTIONS = {Zone.UPDATES: OPTIMIZERS, Zone.GLOBALS: GLOBALS}
+
+
+class Gap(NamedTuple):
+    """A change that no checkpoint can hold."""
+
+    change: Change
+    error: Unsaveable
 
 
 class Capture:
-    """One walk over the root. It makes `own`, and notes the modules and optimizers on its way.
+    """Follows the roots to each node that is still in use, and notes each slot that has changed.
 
-    `own` has this process's named generators and changed attributes. It refers to the live
-    tensors, unless `copies`. Without `strict`, what cannot be saved is passed over, which is only
-    right for a state that is never written.
+    Its result depends on what the objects hold now, and not on how they came to hold it. So a run
+    that was restored gives the same bytes as one that was not.
+
+    Args:
+        baseline: What to measure against.
+        copies: Otherwise the edits hold the live tensors.
+        max_bytes: A slot that holds more is a gap.
+        choose: Gives those of a node's changes that count. By default all do.
     """
 
-    def __init__(self, baseline: Baseline, *, strict: bool, copies: bool) -> None:
-        self._baseline, self._copies = baseline, copies
-        # `strict` is relaxed inside a module, and this is not.
-        self._is_written = strict
-        # By id, what the walk has met, with its name. Holding the object keeps its id unique.
-        self._done: dict[int, tuple[str, Any]] = {}
-        self._claimed: set[str] = set()
-        self._modules: dict[str, nn.Module] = {}
-        self._optimizers: dict[str, Any] = {}
-        self.own = {"rng": self._value(baseline.generators, "rng", strict)}
-        self.own["trainer"] = self._attributes(baseline.root, "trainer", strict)
+    def __init__(
+        self,
+        baseline: Baseline,
+        copies: bool = False,
+        max_bytes: float = math.inf,
+        choose: Callable[[Node], list[Change]] | None = None,
+    ) -> None:
+        self._baseline, self._choose = baseline, choose
+        self.packer = ColumnPacker(baseline, self._reach, copies, max_bytes)
+        self.gaps: list[Gap] = []
+        # The object that each node stands for now: its own, or one that has taken its place.
+        self.holders: dict[Node, Any] = {}
+        self._queues: list[deque[Node]] = [deque(), deque(), deque()]
+        self._section = OWN
+        for root in baseline.roots:
+            self._reach(root, root.value)
 
-    def weights(self, *, save_frozen: bool = True, copies: bool = False) -> dict[str, Any]:
-        """The `state_dict` of each module, by its path."""
-        found: dict[str, Any] = {}
-        stored: dict[int, str] = {}
-        for path, module in self._modules.items():
-            live = {n: w for n, w in modules.weights_of(module).items() if not is_lazy(w)}
-            untouched = {} if save_frozen else self._untouched_frozen(live)
-            own = found.setdefault(path, {})
-            for name, value in live.items():
-                if id(value) in stored:
-                    own[name] = Reference(stored[id(value)])
-                elif name in untouched:
-                    own[name] = Placeholder(FROZEN, untouched[name])
-                else:
-                    own[name] = _detached(value, copies)
-            # Only now, so that weights tied within one module are stored under each of their names.
-            stored |= {id(w): f"{path}.{n}" for n, w in live.items() if isinstance(w, nn.Parameter)}
-        return found
+    def edits(self, section: int) -> Edits:
+        self._section, queue = section, self._queues[section]
+        edits: Edits = {}
+        while queue:
+            node = queue.popleft()
+            for change in self._visit(node, self.holders[node]):
+                try:
+                    with self.packer.whole_or_not_at_all():
+                        self._add(change, edits)
+                except Unsaveable as error:
+                    self.gaps.append(Gap(change, error.at(self._baseline.path_of(change.slot))))
+        return edits
 
-    def _untouched_frozen(self, live: dict[str, Any]) -> dict[str, str]:
-        """The hashes of the frozen weights that are still as they started."""
-        baseline = self._baseline
-        frozen = {
-            name: value
-            for name, value in live.items()
-            if isinstance(value, nn.Parameter) and not value.requires_grad
-        }
-        # By hash, since an edit through `.data` leaves no other sign on a tensor.
-        now = dict(zip(frozen, bulk.hashes(frozen.values()), strict=True))
-        start = {name: baseline.hashes.get(baseline.name_of(w) or "") for name, w in frozen.items()}
-        return {name: now[name] for name in frozen if now[name] == start[name]}
-
-    def optimizers(self) -> dict[str, Any]:
-        """The groups and the state of each optimizer, by its path."""
-        names = {key: name for key, (name, _) in self._done.items()}
-        return {
-            path: optimizers.capture(optimizer, path, names)
-            for path, optimizer in self._optimizers.items()
-        }
-
-    def _attributes(self, owner: Any, path: str, strict: bool) -> dict[str, Any]:
-        attributes = self._baseline.attributes(owner, path)
-        found: dict[str, Any] = {}
-        for key in self._baseline.keys.get(path, ()):
-            if key not in attributes and (strict or join(path, key) in self._baseline.plain):
-                found[key] = Placeholder(DELETED)
-        for key, value in attributes.items():
-            own_path = join(path, key)
-            if self._is_as_it_started(value, own_path):
-                continue
-            try:
-                content = self._value(value, own_path, strict)
-            except Unsaveable:
-                is_swap = callable(value) and callable(self._baseline.get(own_path))
-                if strict or (is_swap and self._is_written):
-                    raise
-            else:
-                if _has_news(value, content, own_path):
-                    found[key] = content
-        # Sorted, since a resumed run may have set its attributes in another order.
-        return dict(sorted(found.items()))
-
-    def _is_as_it_started(self, value: Any, path: str) -> bool:
-        if path not in self._baseline.plain:
-            return False
-        start = self._baseline.plain[path]
-        if value is start:
-            return True
-        is_same_object = self._baseline.name_of(value) == path
-        if not (is_same_object or is_scalar(value) or isinstance(value, tuple)):
-            return False
-        return _is_untouched(value, start) or content_hash(value) == content_hash(start)
-
-    def _value(self, value: Any, path: str, strict: bool, is_copy: bool = False) -> Any:
-        kind = self._baseline.kind_of(value)
-        if kind is Kind.SCALAR:
-            return value
-        if kind is Kind.IGNORED:
-            return Placeholder(LEFT_ALONE)
-        if id(value) in self._done:
-            return Reference(self._done[id(value)][0])
-        name = self._baseline.name_of(value)
-        if kind is Kind.OPAQUE:
-            return self._opaque(value, name, path, strict)
-        if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
-            name = self._claim(value, name, path)
-        if name or not (is_copy or kind is Kind.TUPLE):
-            self._done[id(value)] = name or path, value
-        content = self._content(value, kind, name, name or path, strict, is_copy and not name)
-        return content if name is None else Reference(name, content)
-
-    def _claim(self, value: Any, name: str | None, path: str) -> str:
-        """A replacement stands in for what was there at the start, if it is of the same class."""
-        is_stand_in = type(self._baseline.get(path)) is type(value)
-        if name is None and is_stand_in and not isinstance(value, LRScheduler):
-            name = path
-        if name is None or name in self._claimed:
-            problem = f"this {type(value).__name__} was made during the run, so a resume lacks it"
-            raise Unsaveable(path, problem, "Make it in __init__")
-        self._claimed.add(name)
-        return name
-
-    def _content(
-        self, value: Any, kind: Kind, name: str | None, path: str, strict: bool, is_copy: bool
-    ) -> Any:
-        if kind is Kind.MODULE:
-            return self._module(value, path)
-        if kind is Kind.OPTIMIZER:
-            self._optimizers[path] = value
-            if not has_attributes(value):
-                return None
-            return self._attributes(value, path, strict=False) or None
-        if kind is Kind.STATEFUL:
-            return {"": self._value(value.state_dict(), path, strict, is_copy=True)}
-        if kind is Kind.RECORD:
-            if name:
-                return self._attributes(value, path, strict)
-            fields = self._baseline.attributes(value, path)
-            return self._instance(value, self._container(fields, None, path, strict, is_copy), path)
-        if kind is not Kind.DATA:
-            items = self._container(value, name, path, strict, is_copy)
-            if name and has_attributes(value):
-                return items, self._attributes(value, path, strict)
-            return items
-        if name or not isinstance(value, Tensor):
-            return _detached(value, self._copies)
-        if value.requires_grad and value.is_leaf and strict and not is_copy:
-            raise Unsaveable(path, "this parameter was made during the run", "Make it in __init__")
-        tensor = _detached(value, self._copies)
-        return tensor if value.is_cpu else Placeholder(ON_DEVICE, tensor)
-
-    def _container(
-        self, value: Any, name: str | None, path: str, strict: bool, is_copy: bool
-    ) -> Any:
-        if isinstance(value, set | frozenset | torch.Size):
-            return copy.copy(value)
-        items = {
-            key: item if is_scalar(item) else self._value(item, join(path, key), strict, is_copy)
-            for key, item in items_of(value)
-        }
-        if name:  # a restore refills the object that exists, so its class does not matter
-            return items if isinstance(value, dict) else list(items.values())
-        if type(value) in PLAIN_MAPPINGS.values():
-            return type(value)(items)
-        if type(value) is defaultdict:
-            return defaultdict(value.default_factory, items)
-        if type(value) is deque:
-            return deque(items.values(), value.maxlen)
-        if type(value) in (list, tuple):
-            return type(value)(items.values())
-        return self._instance(value, list(items.values()), path)
-
-    def _instance(self, value: Any, content: Any, path: str) -> Reference:
-        """A dataclass or named tuple can be rebuilt if its class was known at the start."""
-        if (class_name := self._baseline.name_of(type(value))) is None:
-            problem = f"a resume could not rebuild this {type(value).__name__}"
-            raise Unsaveable(
-                path,
-                problem,
-                "Use a dict, list or tuple, or define its class in the Trainer's module",
-            )
-        return Reference(class_name, content)
-
-    def _opaque(self, value: Any, name: str | None, path: str, strict: bool) -> Reference:
-        start = self._baseline.hashes.get(name or path)
-        is_unchecked = name is not None and not (strict and start)
-        if is_unchecked or (start and start == self._baseline.hash_opaque(value)):
-            return Reference(name or path)
-        problem = f"this {type(value).__name__} has changed since the start, and is not saveable"
-        raise Unsaveable(path, problem)
-
-    def _module(self, module: nn.Module, path: str) -> dict[str, Any]:
-        whole = modules.layers_of(module)
-        parameters = modules.parameters_in(module)
-        start = self._baseline.layouts.get(path) if self._is_written else None
-        if start and (changed := modules.layout_of(whole, parameters) ^ start):
-            problem = f"{min(changed)} was added, removed or replaced during the run"
-            raise Unsaveable(path, problem, "Build all layers before fit, and switch by a flag")
-        layers = {
-            name: layer
-            for name, layer in whole.items()
-            if layer is module or id(layer) not in self._done
-        }
-        for name, member in (layers | parameters).items():
-            self._done.setdefault(id(member), (join(path, name), member))
-        found: dict[str, Any] = {}
-        if parameters:
-            self._modules[path] = module
-        elif state := modules.weights_of(module):  # a metric, say, which differs between processes
-            found["<weights>"] = {
-                name: _detached(value, self._copies) for name, value in state.items()
-            }
-        for name, layer in layers.items():
-            own_path = join(path, name)
-            own = self._attributes(layer, own_path, strict=False)
-            if not layer.training:
-                own["training"] = False
-            frozen = [
-                k for k, p in layer._parameters.items() if p is not None and not p.requires_grad
-            ]
-            if frozen:
-                own["<frozen>"] = frozen
-            for key in sorted(layer._non_persistent_buffers_set & layer._buffers.keys()):
-                buffer = layer._buffers[key]
-                if buffer is not None and buffer.requires_grad:
-                    buffer = buffer.detach()
-                own[key] = self._value(buffer, join(own_path, key), strict=False)
-            if own:
-                found[name] = own
-        return found
-
-
-def _detached(value: Any, copies: bool) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True) if copies else value.detach()
-    return copy.deepcopy(value) if copies else value
-
-
-def _has_news(value: Any, content: Any, path: str) -> bool:
-    """False if all that `content` says is that the attribute holds what it started with."""
-    if isinstance(content, Placeholder):
-        return content.name != LEFT_ALONE
-    if not isinstance(content, Reference) or content.name != path:
+    def _reach(self, node: Node, value: Any) -> bool:
+        """False if another object holds the node's place already."""
+        if node in self.holders:
+            return self.holders[node] is value
+        self.holders[node] = value
+        self._queues[max(self._section, _SECTIONS.get(node.zone, OWN))].append(node)
         return True
-    return bool(content.content) if isinstance(value, nn.Module) else content.content is not None
+
+    def _visit(self, node: Node, value: Any) -> list[Change]:
+        baseline = self._baseline
+        if node.kind is Kind.STATEFUL:
+            return [
+                *self._stale_parts(node, value),
+                Change(node, Slot(node.name, WHOLE), None, value.state_dict()),
+            ]
+        if self._choose:
+            changes = self._choose(node)
+        else:
+            changes = baseline.member_changes(node, value) + self._content(node, value)
+        if node.zone is Zone.GLOBALS:
+            changes = list({c.slot: c for c in (*baseline.pinned_changes(node), *changes)}.values())
+
+        stand_ins = {c.slot: c.now for c in changes if self._stands_in(c, value is not node.value)}
+        changes = [change for change in changes if change.slot not in stand_ins]
+        gone = {change.slot for change in changes}
+        is_refilled = bool(gone) and Slot(node.name, WHOLE) in gone
+        for slot, child in node.children.items():
+            if gone and (slot in gone or (is_refilled and slot.part == ENTRY)):
+                continue
+            held = stand_ins.get(slot, child.value) if stand_ins else child.value
+            # Where both the old object and its stand-in are in use, the later one counts as new.
+            if not self._reach(child, held) and slot.part in (ATTRIBUTE, ENTRY):
+                self.packer.stand_ins.pop(id(held), None)
+                changes.append(Change(node, slot, child.value, held))
+        return sorted(changes, key=_order_of)
+
+    def _stale_parts(self, node: Node, value: Any) -> Iterator[Change]:
+        """Its attributes that are modules or optimizers which have been replaced."""
+        for key, member in kinds.stored_attributes(value).items():
+            is_part = kinds.kind_of_class(type(member)) in (Kind.MODULE, Kind.OPTIMIZER)
+            part = self._baseline.node_of(member) if is_part else None
+            if part and self.holders.get(part, part.value) is not part.value:
+                yield Change(node, Slot(node.name, ATTRIBUTE, key), member, member)
+
+    def _content(self, node: Node, value: Any) -> list[Change]:
+        """What an array, a generator or an opaque object holds, if a checkpoint needs that."""
+        if node.zone is Zone.WEIGHTS:
+            is_parameter = isinstance(value, nn.Parameter) and node.form is not None
+            is_needed = is_parameter and (value.shape, value.dtype) != node.form[:2]
+        else:
+            is_needed = node.is_always_saved or self._baseline.has_new_content(node, value)
+        if is_needed and node.kind is Kind.CONTAINER:
+            value = kinds.items_of(value)
+        elif is_needed and isinstance(value, ArrayTable):
+            value = {} if value.changes() else dict(enumerate(value.rows))
+        return [Change(node, Slot(node.name, WHOLE), None, value)] if is_needed else []
+
+    def _stands_in(self, change: Change, is_in_stand_in: bool) -> bool:
+        """Whether the new object takes the old one's place, so that a restore fills the old one.
+
+        That is for what cannot be rebuilt, such as a module that is replaced by a copy, and for
+        all that is inside such a copy.
+        """
+        owner, slot, start, now = change
+        is_alike = type(kinds.unwrapped(start)) is type(kinds.unwrapped(now))
+        node = self._baseline.node_of(start) if is_alike and slot.part != WHOLE else None
+        if node is None or node.zone in (Zone.DATA, Zone.GLOBALS):
+            return False
+        if node in self.holders:
+            return self.holders[node] is now
+        if self._baseline.node_of(now) or id(now) in self.packer.stand_ins:
+            return False
+        is_copy = is_in_stand_in and node.parent is owner
+        if isinstance(now, FunctionType):
+            may_stand_in = is_copy and now.__code__ is start.__code__
+        elif node.kind in (Kind.OPAQUE, Kind.TOOL):
+            may_stand_in = not self._baseline.has_new_content(node, now)
+        else:
+            is_built_once = node.kind in (Kind.MODULE, Kind.OPTIMIZER) or (
+                node.kind is Kind.STATEFUL and _has_same_options(start, now)
+            )
+            is_weight = node.zone is Zone.WEIGHTS and now.dtype == start.dtype
+            may_stand_in = is_copy or is_built_once or is_weight
+        if may_stand_in and not isinstance(now, LRScheduler):
+            self.packer.stand_ins[id(now)] = node
+            return True
+        return False
+
+    def _add(self, change: Change, edits: Edits) -> None:
+        node, slot, _, now = change
+        packer, path = self.packer, self._baseline.path_of(slot)
+        if kinds.kind_of_class(type(now)) is Kind.IGNORED and not packer.name_of(now):
+            if node.zone is Zone.GLOBALS:  # so that its flag is left out too
+                raise Unsaveable(path, "it is not state")
+            return
+        _check(change, path)
+        packer.is_in_state_dict = node.kind is Kind.STATEFUL
+        if slot.part == ENTRY:
+            slot = slot._replace(key=packer.pack_key(slot.key, node.name))
+            path = str(slot)  # by the key's own name, even if the key is a stand-in
+        if slot.part != WHOLE or node.kind in (Kind.CONTAINER, Kind.STATEFUL):
+            edits[slot] = packer.with_deep_parts(packer.pack(now, path))
+        elif node.kind is not Kind.TABLE:
+            edits[slot] = packer.content_of(now, path)
+        elif now:
+            is_of_arrays = isinstance(node.value, ArrayTable)
+            rows = dict(enumerate(node.value.rows)) if node.is_always_saved else now
+            # New views, or the arrays would be packed as references to themselves.
+            values = [_view_of(one) if is_of_arrays else one for one in rows.values()]
+            edits[slot] = (
+                np.array(list(rows)),
+                packer.with_deep_parts(packer.pack_many(values, path)),
+            )
 
 
-def _is_untouched(value: Any, start: Any) -> bool:
-    """A quick test before hashing: a deep copy holds the very same scalars as its original."""
-    if type(value) is not type(start) or not isinstance(value, dict | list | set | tuple):
-        return value is start
-    if isinstance(value, dict):
-        value, start = [*value, *value.values()], [*start, *start.values()]
-    return len(value) == len(start) and all(map(_is_untouched, value, start))
+def _has_same_options(start: Any, now: Any) -> bool:
+    """Whether the plain attributes that their `state_dict` leaves out are equal."""
+    old, new = kinds.stored_attributes(start), kinds.stored_attributes(now)
+    state = now.state_dict()
+    keys = new.keys() - (state.keys() if isinstance(state, dict) else ())
+    return all(kinds.is_same(old.get(key), new[key]) for key in keys if is_scalar(new[key]))
+
+
+def _view_of(array: Any) -> Any:
+    return array.detach() if isinstance(array, Tensor) else array.view()
+
+
+def _order_of(change: Change) -> tuple[bool, str]:
+    """Attributes by name, since a resumed run may have set them in another order."""
+    is_by_name = change.slot.part == ATTRIBUTE and not isinstance(change.now, nn.Module)
+    return is_by_name, change.slot.key if is_by_name else ""
+
+
+def _check(change: Change, path: str) -> None:
+    """Raises for a change that no value could put back."""
+    node, slot, start, now = change
+    if node.kind in (Kind.OPAQUE, Kind.TOOL, Kind.TUPLE, Kind.BINDING) and node.attributes is None:
+        problem = f"this {type(node.value).__name__} has changed, and trainloop cannot see inside"
+        raise Unsaveable(path, problem, "Keep what changes in plain values or tensors")
+    if node.kind is Kind.BINDING or (node.kind is Kind.TUPLE and slot.part != ATTRIBUTE):
+        raise Unsaveable(path, "it was replaced by one that holds something else", BEFORE_FIT)
+    if node.zone is Zone.WEIGHTS and slot.part == WHOLE:
+        shape, dtype, _ = node.form
+        problem = f"it was {dtype}{list(shape)} at the start, and is {now.dtype}{list(now.shape)}"
+        raise Unsaveable(path, problem, "Give it its final shape and type before fit")
+    if slot.part != ATTRIBUTE or not isinstance(node.value, nn.Module | Tensor):
+        return
+    if slot.key in kinds.HOOKS:
+        old, new = ([] if hooks is ABSENT else list(hooks) for hooks in (start, now))
+        if len(new) > len(old):
+            added = next((hook for hook in new if id(hook) not in map(id, old)), new[-1])
+            raise Unsaveable(path, "a hook was added during the run", BEFORE_FIT, culprit=added)
+    elif node.kind is Kind.MODULE and node.zone not in (Zone.DATA, Zone.LOADER):
+        layers = kinds.unwrapped(node.value)._modules
+        is_layer = isinstance(start, nn.Module) or slot.key in layers
+        if is_layer or isinstance(start, nn.Parameter):
+            problem = "a layer or a parameter was added, removed or replaced during the run"
+            raise Unsaveable(path, problem, "Build all layers before fit, and switch by a flag")

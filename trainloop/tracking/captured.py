@@ -1,54 +1,68 @@
 """The form in which state passes between the user's objects and a checkpoint."""
 
-from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import Any
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from trainloop.errors import UsageError
 
 # These attributes go by their own names, as in a recipe. Any other is under "trainer.".
 SECTIONS = ("model", "optimizer", "scheduler", "loss_fn")
-PLAIN_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_TOP_LEVEL = {*SECTIONS, "loader", "eval_loader"}
+
+# The parts of an object that a slot can name.
+ATTRIBUTE = "attribute"
+ENTRY = "entry"
+WHOLE = "whole"  # all of a container's items, an array's numbers, or a `state_dict`
 
 # The names of the placeholders. Their brackets keep them apart from every path.
-DELETED = "<deleted>"  # an attribute that the run has removed
-LEFT_ALONE = "<left alone>"  # an object that is not state, such as a logger
-ON_DEVICE = "<device>"  # with a tensor that belongs on the run's device
+DELETED = "<deleted>"  # an attribute or an entry that the run has removed
 FROZEN = "<frozen>"  # with the hash of a frozen weight that is not stored
-PLACEHOLDER_NAMES = (DELETED, LEFT_ALONE, ON_DEVICE, FROZEN)
+ID_OF = "<id>"  # with a reference to the object whose `id` was used as a key
+# The kind of a `Made` that is a dict of tensors, with the keys of those that stay on the host.
+TENSORS = "<tensors>"
 
 
-@dataclass
-class Captured:
-    """A run's state as plain values, tensors, references and placeholders."""
+class Slot(NamedTuple):
+    """A place in an object that exists at the start, which `owner` names by its path."""
 
-    # Equal on all processes, so only the main one's are saved. Both are keyed by the owner's path.
-    weights: dict[str, dict[str, Any]] = field(default_factory=dict)
-    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # Everything else: one entry if the processes agree on it, or else one for each.
-    processes: list[dict[str, Any]] = field(default_factory=list)
-    # Whether the tensors in `optimizers` are copies that an optimizer may keep.
-    owns_optimizers: bool = False
+    owner: str
+    part: str
+    key: Any = None
 
-    def of_process(self, rank: int) -> dict[str, Any]:
-        return self.processes[rank % len(self.processes)]
+    def __str__(self) -> str:
+        return self.owner if self.part == WHOLE else join(self.owner, label_of(self.key))
 
 
-@dataclass
+# What each slot that has changed holds now.
+Edits = dict[Slot, Any]
+
+
+@dataclass(frozen=True)
 class Reference:
-    """Something that exists without the checkpoint, by its name, and what to put into it.
-
-    That is an object that the user's code builds, or one that stands earlier in the same state.
-    If the name is that of a dataclass or a named tuple, the content fills a new instance.
-    """
+    """An object that the user's code builds, or one that stands earlier in the same state."""
 
     name: str
-    content: Any = None
 
 
-@dataclass
+@dataclass(eq=False)
+class Made:
+    """An object that the run has made. `kind` names its class, and `content` fills an instance."""
+
+    name: str
+    kind: str
+    content: Any
+
+
+@dataclass(eq=False)
+class Column:
+    """A long list of values, stored together. `form` says how. See `columns.py`."""
+
+    name: str
+    form: str
+    content: Any
+
+
+@dataclass(frozen=True)
 class Placeholder:
     """Stands where a value is not stored as it is. Its name says why."""
 
@@ -56,49 +70,108 @@ class Placeholder:
     content: Any = None
 
 
+@dataclass
+class Captured:
+    """A run's state as plain values, tensors and the records above."""
+
+    # Equal on all processes, so only the main one's are saved. Weights are by their module's path.
+    weights: dict[str, dict[str, Any]] = field(default_factory=dict)
+    optimizers: dict[Any, Any] = field(default_factory=dict)
+    # Everything else: one entry if the processes agree on it, or else one for each.
+    processes: list[dict[str, Any]] = field(default_factory=list)
+    # One entry for each process. They are no part of the digest, since scripts keep clocks there.
+    globals: list[Edits] = field(default_factory=list)
+    # Whether the tensors in `optimizers` are copies that an optimizer may keep.
+    owns_optimizers: bool = False
+
+    def of_process(self, rank: int) -> dict[str, Any]:
+        return self.processes[rank % len(self.processes)]
+
+
 class Unsaveable(UsageError):
     """The value at this path has changed, and no checkpoint could bring it back."""
 
-    def __init__(self, path: str, problem: str, remedy: str = "") -> None:
-        self._arguments = path, problem, remedy
-        remedy = remedy or "Give it state_dict and load_state_dict methods"
-        if path.startswith("trainer."):
-            attribute = path.split(".")[1]
-            remedy += f", or add {attribute!r} to `transient` if training does not depend on it"
-        super().__init__(f"{path} cannot be saved: {problem}. {remedy}.")
+    def __init__(self, path: str, problem: str, remedy: str = "", culprit: Any = None) -> None:
+        self.path, self.problem, self.culprit = path, problem, culprit
+        self.remedy = remedy or "Make it before fit, or keep its values in plain containers"
+        name = path.removeprefix("trainer.")
+        super().__init__(
+            f"{path} cannot be saved: {problem}. {self.remedy}. Or add {name!r} to `transient`, "
+            "which is right only if training does not depend on it."
+        )
+
+    def at(self, path: str) -> "Unsaveable":
+        """The same error for the slot that holds this value, which is what a checkpoint lacks."""
+        problem = self.problem if path == self.path else f"at {self.path}, {self.problem}"
+        return Unsaveable(path, problem, self.remedy, self.culprit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle would pass the message as the only argument. A sweep's workers send their errors.
-        return type(self), self._arguments, vars(self)
+        notes = {"__notes__": self.__notes__} if hasattr(self, "__notes__") else None
+        return type(self), (self.path, self.problem, self.remedy), notes
+
+
+def refusal_of(gaps: list[Unsaveable], saved: str) -> UsageError:
+    """`saved` says where the rest of the state is."""
+    others = ", ".join(repr(gap.path.removeprefix("trainer.")) for gap in gaps[1:6]) + (
+        ", ..." if len(gaps) > 6 else ""
+    )
+    more = f"\nNor can these be saved: {others}." if others else ""
+    return UsageError(f"{gaps[0]}{more}\n{saved}, marked with what it lacks.")
 
 
 def join(path: str, key: object) -> str:
     """The path of an attribute or an item."""
-    if path == "trainer" and key in SECTIONS:
+    if path == "trainer" and key in _TOP_LEVEL:
         return str(key)
     return f"{path}.{key}" if key != "" else path
+
+
+def label_of(key: Any) -> str:
+    """How a captured key reads in a path."""
+    if isinstance(key, Placeholder):
+        return label_of(key.content)
+    if isinstance(key, tuple):
+        return ",".join(map(label_of, key))
+    return key.name if isinstance(key, Reference | Made) else str(key)
 
 
 def flatten(captured: Captured) -> dict[str, Any]:
     """Every leaf by its dotted name, for comparing two states."""
     leaves: dict[str, Any] = {}
 
-    def visit(value: Any, path: str) -> None:
-        if isinstance(value, Reference | Placeholder):
-            visit(value.name if value.content is None else value.content, path)
+    def visit(value: Any, path: str, prefix: str) -> None:
+        if isinstance(value, Made) and isinstance(value.content, dict):
+            parts = dict(value.content)
+            keys, items = parts.pop("keys", None), parts.pop("items", [])
+            if isinstance(keys, list) and isinstance(items, list):
+                items, keys = dict(zip(map(label_of, keys), items, strict=True)), None
+            members = parts.pop("attributes", {}) | parts | ({"keys": keys} if keys else {})
+            if members:
+                visit(members, path, prefix)
+            if items or not members:
+                visit(items, path, prefix)
+        elif isinstance(value, Made) and value.kind == TENSORS:
+            visit(value.content[0], path, prefix)
+        elif isinstance(value, Made | Column):
+            visit(value.content, path, prefix)
+        elif isinstance(value, Reference | Placeholder):
+            leaves[prefix + path] = getattr(value, "content", None) or value.name
         elif isinstance(value, dict) and value:
             for key, item in value.items():
-                visit(item, join(path, key).lstrip("."))
-        elif isinstance(value, list | tuple) and any(
-            isinstance(item, Reference | Placeholder | dict | Tensor) for item in value
-        ):
-            visit(dict(enumerate(value)), path)
-        else:
-            leaves[path] = value
+                own = str(key) if isinstance(key, Slot) else join(path, label_of(key)).lstrip(".")
+                visit(item, own, prefix)
+        elif isinstance(value, list | tuple) and not all(map(_is_simple, value)):
+            visit(dict(enumerate(value)), path, prefix)
+        elif not (isinstance(value, dict) and "." not in path):
+            leaves[prefix + path] = value
 
     for rank, own in enumerate(captured.processes):
-        visit(own, f"process{rank}" if rank else "")
-    visit(captured.weights, "")
-    visit(captured.optimizers, "")
-    leaves.pop("", None)
+        visit(own, "", f"process{rank}." if rank else "")
+    visit(captured.weights, "", "")
+    visit(captured.optimizers, "", "")
     return leaves
+
+
+def _is_simple(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str)

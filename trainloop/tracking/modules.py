@@ -1,7 +1,7 @@
 """A module's weights under plain names, whatever wraps or compiles it."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from trainloop import bulk
 from trainloop.errors import ResumeError
-from trainloop.hashing import content_hash
-from trainloop.tracking.captured import Placeholder, Reference
+from trainloop.hashing import content_hash, is_wrapper
+from trainloop.tracking.captured import FROZEN, Placeholder, Reference
+from trainloop.tracking.nodes import Node, Zone
 
 
 def _plain(name: str) -> str:
@@ -19,25 +20,62 @@ def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+def _layers_of(module: nn.Module) -> dict[str, nn.Module]:
     """By name. A compiled wrapper has the same name as what it wraps, and is replaced by it."""
     return {_plain(f"{name}.")[:-1]: layer for name, layer in module.named_modules()}
 
 
-def parameters_in(module: nn.Module) -> dict[str, Tensor]:
-    # Not the module's own method, which may rename or hide some, as checkpoint_wrapper's does.
-    return {_plain(name): one for name, one in nn.Module.named_parameters(module)}
+def _with_inner_tensors(weights: dict[str, Any]) -> dict[str, Any]:
+    """A tensor that wraps others, as a quantised weight does, is stored as those."""
+    found: dict[str, Any] = {}
+    for name, value in weights.items():
+        if isinstance(value, Tensor) and is_wrapper(type(value)):
+            inner = {f"{name}.{k}": v for k, v in vars(value).items() if isinstance(v, Tensor)}
+            found |= _with_inner_tensors(inner)
+        else:
+            found[name] = value
+    return found
 
 
-def layout_of(layers: dict[str, nn.Module], parameters: Iterable[str]) -> set[str]:
-    """The names of a module's parameters, and of its layers with their classes."""
-    # A lazy layer takes on its final class at its first call.
-    kinds = {name: getattr(one, "cls_to_become", None) or type(one) for name, one in layers.items()}
-    return {*parameters, *(f"{name} ({kind.__name__})" for name, kind in kinds.items())}
+def capture(holders: dict[Node, Any], save_frozen: bool) -> dict[str, dict[str, Any]]:
+    """The `state_dict` of each module among these, by its path."""
+    found: dict[str, Any] = {}
+    stored: dict[int, str] = {}
+    untouched = {} if save_frozen else _untouched_frozen(holders)
+    for node, module in holders.items():
+        if not node.has_weights:
+            continue
+        state = {
+            _plain(n): w for n, w in module.state_dict(keep_vars=True).items() if not is_lazy(w)
+        }
+        own = found.setdefault(node.name, {})
+        for name, value in _with_inner_tensors(state).items():
+            if id(value) in stored:
+                own[name] = Reference(stored[id(value)])
+            elif id(value) in untouched:
+                own[name] = Placeholder(FROZEN, untouched[id(value)])
+            else:
+                own[name] = value.detach() if isinstance(value, Tensor) else value
+        # Only now, so that weights tied within one module are stored under each of their names.
+        stored |= {
+            id(w): f"{node.name}.{n}" for n, w in state.items() if isinstance(w, nn.Parameter)
+        }
+    return found
 
 
-def weights_of(module: nn.Module) -> dict[str, Any]:
-    return {_plain(name): value for name, value in module.state_dict(keep_vars=True).items()}
+def _untouched_frozen(holders: dict[Node, Any]) -> dict[int, str]:
+    """By id, the hashes of the frozen weights that are still as they started."""
+
+    def is_frozen(node: Node) -> bool:
+        parameters = (holders[one] for one in node.line() if one.zone is Zone.WEIGHTS)
+        return any(isinstance(one, nn.Parameter) and not one.requires_grad for one in parameters)
+
+    nodes = [
+        node for node in holders if node.zone is Zone.WEIGHTS and node.mark and is_frozen(node)
+    ]
+    # By hash, since an edit through `.data` leaves no other sign on a tensor.
+    hashes = zip(nodes, bulk.hashes(holders[node] for node in nodes), strict=True)
+    return {id(holders[node]): now for node, now in hashes if now == node.mark.hash}
 
 
 @torch.no_grad()
@@ -46,25 +84,28 @@ def restore(
     saved: dict[str, Any],
     path: str,
     partly: bool = False,
-    keep: Container[str] = (),
+    is_left_out: Callable[[str], bool] = lambda path: False,
 ) -> None:
     """Load the saved weights in place, and refuse any that do not match by name and shape.
 
-    Those in `keep` stay as they are. With `partly`, so do those without a match.
+    Those that are left out stay as they are. With `partly`, so do those without a match.
     """
     live = module.state_dict(keep_vars=True)
     buffers = {
         f"{prefix}.{name}".lstrip("."): (layer, name)
-        for prefix, layer in layers_of(module).items()
-        for name in layer._buffers
+        for prefix, layer in _layers_of(module).items()
+        for name, _ in layer._buffers.items()
     }
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    current = {_plain(name): value for name, value in live.items()}
+    whole = {_plain(name): value for name, value in live.items()}
+    current = _with_inner_tensors({name: one for name, one in whole.items() if name not in saved})
+    own.update(id(value) for name, value in current.items() if name not in whole)
+    current |= {name: value for name, value in whole.items() if name in saved}
     # By the target's id, so that no two threads write to a tied weight.
     to_copy: dict[int, tuple[Tensor, Tensor]] = {}
     to_load = {}
     for name, value in saved.items():
-        if name in keep:
+        if is_left_out(f"{path}.{name}"):
             continue
         target: Any = current.get(name)
         if isinstance(value, Reference):  # another module has this weight too, and restores it
@@ -76,7 +117,7 @@ def restore(
                     "and train.save_frozen=false left it out. Build the model from the same base, "
                     "in the same dtype and under the same seed."
                 )
-        elif name in buffers and not _is_alike(target, value):  # it has grown, or was None
+        elif name in buffers and not (is_lazy(target) or _is_alike(target, value)):  # it has grown
             layer, key = buffers[name]
             beside = target if target is not None else next(module.parameters(), value)
             layer._buffers[key] = value.to(beside.device, copy=True)
@@ -87,7 +128,9 @@ def restore(
         elif not partly:
             now = f"is {_shape(target)} here" if name in current else "is not in this model"
             raise ResumeError(f"{path}.{name} was saved as {_shape(value)}, and {now}")
-    if not partly and (missing := sorted(current.keys() - saved.keys() - buffers.keys())):
+    missing = sorted(current.keys() - saved.keys() - buffers.keys())
+    missing = [name for name in missing if not is_left_out(f"{path}.{name}")]
+    if missing and not partly:
         raise ResumeError(f"the checkpoint has no {path}.{missing[0]}")
     bulk.copy(to_copy.values())
     # load_state_dict takes quadratic time in the layers, so it gets only what no copy can do.

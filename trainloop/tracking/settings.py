@@ -1,36 +1,36 @@
 """Settings as a checkpoint records them, and the refusal when they have changed."""
 
+import dataclasses
 import functools
-import inspect
 import math
-import os
 import re
-import sys
-import sysconfig
 import types
+from argparse import Namespace
 from collections.abc import Collection, Iterable
+from datetime import date
 from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
 
+from trainloop import secrets
 from trainloop.errors import ResumeError
 from trainloop.hashing import SCALAR_TYPES, closure_of, content_hash
 
 # The old and the new value of each setting that differs.
 Changes = dict[str, tuple[Any, Any]]
 
-_PLAIN_SCALARS = (*SCALAR_TYPES, range, torch.dtype, torch.device)
+ABSENT = "(absent)"
+PLAIN_SCALARS = (*SCALAR_TYPES, range, torch.dtype, torch.device)
 _PLAIN_CONTAINERS = (list, tuple, set, frozenset, torch.Size)
-_PATH_KEY = re.compile(r"(^|[._])(path|dir|directory|folder|root|file|filename)s?$")
-_OWN_AND_STANDARD = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + "/"
+_PATH_KEY = re.compile(r"(^|[._])(path|dir|directory|folder|root|file|filename)s?(\.\d+)*$")
 _ROWS_SHOWN = 30
-_ABSENT = "(absent)"
 
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, _PLAIN_SCALARS) and not isinstance(value, Enum)
+    return isinstance(value, PLAIN_SCALARS) and not isinstance(value, Enum)
 
 
 def is_plain(value: Any) -> bool:
@@ -43,12 +43,30 @@ def is_plain(value: Any) -> bool:
         return False
 
 
+def is_record(value: Any) -> bool:
+    """A dataclass or a namespace, such as `args`."""
+    kind = type(value)
+    return dataclasses.is_dataclass(kind) or kind in (types.SimpleNamespace, Namespace)
+
+
+def is_path(key: str, text: str) -> bool:
+    # A slash alone is more often a separator.
+    return (text.startswith("/") and text != "/") or _PATH_KEY.search(key) is not None
+
+
 def show(key: str, value: Any) -> Any:
-    """A short JSON value that differs whenever the setting does. Paths and devices may change."""
+    """A short JSON value that differs whenever the setting does.
+
+    Paths, devices and secrets may change, so each of those is shown as its kind alone.
+    """
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, str) and (_PATH_KEY.search(key) or _is_absolute_path(value)):
-        return "(a path)"
+    if isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        if text is value and is_path(key, text):
+            return "(a path)"
+        if secrets.is_secret(key, text) or secrets.holds_secret(text):
+            return secrets.HIDDEN
     if isinstance(value, torch.device):
         return "(a device)"
     if value is None or type(value) in (bool, int):
@@ -64,13 +82,9 @@ def show(key: str, value: Any) -> Any:
         if len(shown) <= 8:
             return shown
         return f"[{', '.join(map(str, shown[:3]))[:40]}, ...] ({content_hash(shown)[:8]})"
-    is_printable = isinstance(value, (*_PLAIN_SCALARS, Enum))
+    is_printable = isinstance(value, (*PLAIN_SCALARS, Enum, date, UUID))
     text = str(value) if is_printable else getattr(value, "__name__", type(value).__name__)
     return text if len(text) <= 60 else f"{text[:40]}... ({content_hash(text)[:8]})"
-
-
-def _is_absolute_path(text: str) -> bool:
-    return text.startswith("/") and text != "/"  # a slash alone is more often a separator
 
 
 def describe(key: str, value: Any) -> dict[str, Any]:
@@ -94,53 +108,33 @@ def _plain_settings(key: str, values: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def code_hash(definitions: Iterable[Any]) -> str:
-    """The hash of the user's classes and functions, by bytecode: a notebook has no source file."""
-    parts: dict[str, Any] = {}
-    for definition in definitions:
-        for own in filter(is_users, getattr(definition, "__mro__", [definition])):
-            members = vars(own) if isinstance(own, type) else {"": own}
-            for name, member in members.items():
-                function = getattr(member, "__func__", None) or getattr(member, "fget", member)
-                if isinstance(function, types.FunctionType):
-                    code = getattr(inspect.unwrap(function), "__code__", None)
-                    parts[f"{own.__qualname__}.{name}"] = _code_parts(code)
-                elif is_scalar(member) and not name.startswith("_"):
-                    parts[f"{own.__qualname__}.{name}"] = show(name, member)
-    return content_hash(sorted(parts.items()))
-
-
-def is_users(definition: Any) -> bool:
-    return is_users_module(getattr(definition, "__module__", None) or "builtins")
-
-
-def is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    is_installed = file.startswith(_OWN_AND_STANDARD) or "-packages/" in file
-    return not is_installed and name not in sys.builtin_module_names
-
-
-def _code_parts(code: Any) -> Any:
-    if not isinstance(code, types.CodeType):
-        return code
-    return code.co_code, code.co_names, [_code_parts(constant) for constant in code.co_consts]
-
-
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> Changes:
-    pairs = {key: (saved.get(key, _ABSENT), now.get(key, _ABSENT)) for key in saved | now}
-    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+    pairs = {key: (saved.get(key, ABSENT), now.get(key, ABSENT)) for key in saved | now}
+    return {
+        key: pair
+        for key, pair in pairs.items()
+        if pair[0] != pair[1] and secrets.HIDDEN not in pair
+    }
 
 
-def is_new_or_gone(key: str, old: Any, new: Any) -> bool:
-    """Whether an inner attribute has only come or gone, as it may when a library is upgraded."""
-    is_inner = key.removeprefix("trainer.").count(".") > 0 and not key.endswith(".shape")
-    return is_inner and _ABSENT in (old, new) and not key.startswith(("data.", "loader."))
+def in_both(changes: Changes) -> Changes:
+    """Without the keys that have only come or gone."""
+    return {key: pair for key, pair in changes.items() if ABSENT not in pair}
+
+
+def is_under(path: str, names: Iterable[str]) -> bool:
+    """Whether the path is one of these, or leads through one."""
+    return any(f"{path}.".startswith(f"{name}.") for name in names)
+
+
+def overlap(path: str, other: str) -> bool:
+    return is_under(path, [other]) or is_under(other, [path])
 
 
 def is_allowed(key: str, allowed: Collection[str]) -> bool:
     """A name allows itself and all below it. `train.` and `trainer.` may be left off."""
     spellings = key, key.removeprefix("train."), key.removeprefix("trainer.")
-    return any(f"{one}.".startswith(f"{name}.") for one in spellings for name in allowed)
+    return any(is_under(spelling, allowed) for spelling in spellings)
 
 
 def as_flags(keys: Iterable[str]) -> str:
