@@ -323,6 +323,12 @@ def test_an_allowed_change_inside_a_state_dict_takes_effect():
     assert vars(resumed.average) == {"decay": 0.5, "updates": 15}
 
 
+def test_a_checkpoint_that_lacks_something_prunes_nothing():
+    with pytest.raises(UsageError):
+        build(refused("trainer.rule"), keep_last=1).fit()
+    assert checkpoints() == {"epoch_0", "epoch_1"}
+
+
 def test_the_first_step_shows_what_cannot_be_saved():
     trainer = build(subclass(step=lambda self: setattr(self, "rule", lambda: 1)))
     with pytest.raises(UsageError, match="trainer.rule"):
