@@ -95,13 +95,14 @@ def evaluations(count):
     times = []
 
     class Timed(Acting):
+        transient = ("globals.times",)
+
         def on_log(self, values):
             times.append(time.perf_counter())
 
     options = {"eval_every_steps": 1, "log_every_steps": 1, "checkpoint_dir": None}
     trainer = trainer_of(Timed, eval_loader=[(torch.ones(1), torch.ones(1))], **options)
     trainer.source = moves(count)
-    Timed.transient = ("globals.times",)
     trainer.fit()
     one_pass = seconds(lambda: [field for move in trainer.buffer for field in move])
     return times[6] - times[4], one_pass
@@ -169,7 +170,7 @@ def main(cases):
         print(
             f"1,000,000: save {large[0]:.1f} s ({large[0] / saving:.1f}x), memory {large[1]:.2f}x"
         )
-        print(f"  back in {large[2]:.1f} s ({large[2] / restoring:.1f}x)")
+        print(f"  restore {large[2]:.1f} s ({large[2] / restoring:.1f}x)")
     if "evaluation" in cases:
         (empty, _), (full, one_pass) = (rounds([evaluations], count) for count in (1, 10**5))
         print(
