@@ -24,7 +24,19 @@ from tests.checkpoint.released_runs import TWO_PROCESSES
 from tests.data import sources
 from tests.run.test_evaluation import Scoring
 from tests.run.test_update import token_loss, tokens
-from tests.support import ROOT, Augmented, Recording, build, network, noise, rows, sample, weights
+from tests.support import (
+    ROOT,
+    Augmented,
+    Recording,
+    build,
+    network,
+    noise,
+    rows,
+    sample,
+    subclass,
+    weights,
+)
+from tests.tracking.test_objects import Meter
 from trainloop import Interrupted, ResumeError, SeededLoader, Trainer, UsageError
 from trainloop.checkpoint import files
 from trainloop.cli import recipe
@@ -106,6 +118,26 @@ def case_own_state():
     reference, trainer = assert_exact(lambda **config: build(Private, loader=loader(), **config))
     assert trainer.draws == reference.draws
     assert len({draws[0] for draws in gather(trainer.draws)}) == size()
+
+
+def case_found_state():
+    def start(self):
+        self.meter = Meter()
+        if processes.is_main():
+            self.started = time.time()
+
+    def epoch_end(self):
+        self.loader.dataset.shift += 1
+
+    kind = subclass(start, lambda self: self.meter.add(rank() / 9 + 1), epoch_end)
+    assert_exact(lambda **config: build(kind, loader=loader(), epochs=2, **config))
+
+    def hook_on_last(self):
+        if rank() == size() - 1:
+            self.model.register_forward_hook(lambda *_: None)
+
+    with pytest.raises(UsageError, match="model._forward_hooks cannot be saved"):
+        build(subclass(epoch_end=hook_on_last), loader=loader(), checkpoint_dir="hooked").fit()
 
 
 def own_ids():

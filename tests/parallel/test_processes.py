@@ -18,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("torchrun")
 CASES = [
     *("exact", "fp16", "gan", "own_state", "each_sample_once", "an_update_equals_one_large_batch"),
     *("evaluation", "refusals", "a_wrapped_model_has_plain_keys", "a_signal_to_one_process"),
-    *("a_slow_writer", "compiled"),
+    *("a_slow_writer", "compiled", "found_state"),
 ]
 LAUNCHES = {
     3: [*CASES, "save_for_another_size"],

@@ -147,6 +147,9 @@ PROGRAMS = {
         lambda self: setattr(self.model[0], "meter", Meter()),
         lambda self: self.model[0].meter.add(),
     ),
+    "input that a layer keeps": subclass(
+        step=lambda self: setattr(self.model[0], "last", torch.ones(2, requires_grad=True))
+    ),
     "made late": subclass(step=lambda self: vars(self).setdefault("meter", Meter()).add()),
     "replaced": subclass(setting(meter=Meter), replace_all),
     "cycle": subclass(setting(ring=ring), grow_ring),

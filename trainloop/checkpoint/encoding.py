@@ -9,7 +9,7 @@ import random
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +18,15 @@ from torch import Tensor
 from trainloop import rng
 from trainloop.errors import ResumeError
 from trainloop.tracking import arrays
-from trainloop.tracking.captured import Column, Made, Placeholder, Reference, Slot, Unsaveable
+from trainloop.tracking.captured import (
+    Column,
+    Filled,
+    Made,
+    Placeholder,
+    Reference,
+    Slot,
+    Unsaveable,
+)
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 # Python refuses to turn a much longer integer into decimal text, or back.
@@ -29,13 +37,6 @@ _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-
-
-class Filled(NamedTuple):
-    """In format 1, an object that exists already, by its path, and what to put into it."""
-
-    name: str
-    content: Any
 
 
 class Encoder:

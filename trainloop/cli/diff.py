@@ -54,6 +54,7 @@ def _leaves(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _describe(old: Any, new: Any) -> str:
+    import numpy as np
     import torch
 
     from trainloop.rng import is_generator
@@ -61,6 +62,8 @@ def _describe(old: Any, new: Any) -> str:
 
     if is_generator(old):
         return "another generator state"
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return "another array"
     if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
         return f"{show('', old)} -> {show('', new)}"
     if (old.dtype, old.shape) != (new.dtype, new.shape):

@@ -54,6 +54,8 @@ def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
     position = f"step {state['step']}, epoch {state['epoch']}, batch {state['batch']}"
     yield f"{position}, finished" if state["finished"] else position
     yield f"digest {report['digest']}, format {report['format']}"
+    if report["lacks"]:
+        yield f"lacks {', '.join(report['lacks'])}"
     # The layers' own settings run to thousands.
     shown = {k: v for k, v in report["settings"].items() if not k.startswith("model.")}
     shown = {k: v for k, v in shown.items() if k.count(".") < 2}

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainloop import rng, secrets
-from trainloop.checkpoint.encoding import Filled
 from trainloop.data.indexed import IndexedSource
 from trainloop.data.pipeline_state import PipelineState
 from trainloop.data.search import members_of
@@ -25,6 +24,7 @@ from trainloop.tracking.captured import (
     WHOLE,
     Captured,
     Edits,
+    Filled,
     Placeholder,
     Reference,
     Slot,
@@ -193,6 +193,10 @@ class Migration:
                 continue
             own = {"training": True} | saved.get(name, {})
             frozen = own.pop("<frozen>", ())
+            # Format 1 saved a library's note that it had added its hooks, but not the hooks.
+            known = {*(node.attributes or ()), *self._baseline.code.names}
+            notes = [key for key in own if own[key] is True and key[0] == "_" and key not in known]
+            own = {key: content for key, content in own.items() if key not in notes}
             for key, parameter in kinds.unwrapped(node.value)._parameters.items():
                 if held := self._baseline.node_of(parameter):
                     self._edits[Slot(held.name, ATTRIBUTE, "requires_grad")] = key not in frozen

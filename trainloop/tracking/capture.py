@@ -172,6 +172,7 @@ class Capture:
             return
         _check(change, path)
         packer.is_in_state_dict = node.kind is Kind.STATEFUL
+        packer.is_in_layer = node.kind is Kind.MODULE or node.zone is Zone.INNER
         if slot.part == ENTRY:
             slot = slot._replace(key=packer.pack_key(slot.key, node.name))
             path = str(slot)  # by the key's own name, even if the key is a stand-in

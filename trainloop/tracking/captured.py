@@ -70,6 +70,14 @@ class Placeholder:
     content: Any = None
 
 
+@dataclass(eq=False)
+class Filled:
+    """Only in format 1: an object that exists already, by its path, and what to put into it."""
+
+    name: str
+    content: Any
+
+
 @dataclass
 class Captured:
     """A run's state as plain values, tensors and the records above."""
@@ -153,7 +161,7 @@ def flatten(captured: Captured) -> dict[str, Any]:
                 visit(items, path, prefix)
         elif isinstance(value, Made) and value.kind == TENSORS:
             visit(value.content[0], path, prefix)
-        elif isinstance(value, Made | Column):
+        elif isinstance(value, Made | Column | Filled):
             visit(value.content, path, prefix)
         elif isinstance(value, Reference | Placeholder):
             leaves[prefix + path] = getattr(value, "content", None) or value.name

@@ -75,6 +75,8 @@ class Packer:
         self.stand_ins: dict[int, Node] = {}
         # In a `state_dict`, whatever is a container or a tensor is made anew for each call.
         self.is_in_state_dict = False
+        # A layer may keep an input that requires a gradient, which is no parameter.
+        self.is_in_layer = False
         self.optimizer_device: torch.device | None = None
         self._names: dict[str, int] = defaultdict(int)
         self.depth = self._bytes = 0
@@ -239,7 +241,8 @@ class Packer:
     def _array(self, value: Any, path: str) -> Made:
         kind = COPY
         if isinstance(value, Tensor):
-            if value.requires_grad and value.is_leaf and not self.is_in_state_dict:
+            is_trained = value.requires_grad and value.is_leaf
+            if is_trained and not (self.is_in_state_dict or self.is_in_layer):
                 raise Unsaveable(path, "this parameter was made during the run", BEFORE_FIT)
             kind = DEVICE_TENSOR if self._is_on_device(value, path.endswith(".step")) else TENSOR
         return Made(self._register(value, path, Kind.ARRAY), kind, self.content_of(value, path))
