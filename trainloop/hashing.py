@@ -32,10 +32,10 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def content_hash(value: Any, stand_in: Callable[[Any], Any] | None = None) -> str:
+def content_hash(value: Any, token_for: Callable[[Any], Any] | None = None) -> str:
     """Equal for equal content, in any process.
 
-    With `stand_in`, an object for which it returns anything counts by its type and that alone, and
+    With `token_for`, an object for which it returns anything counts by its type and that alone, and
     each object counts only once, so that a tangled graph takes no longer than its size.
     """
     hasher = xxhash.xxh3_64()
@@ -50,7 +50,7 @@ def content_hash(value: Any, stand_in: Callable[[Any], Any] | None = None) -> st
             hasher.update(repr(value).encode())
         elif id(value) in entered:
             return
-        elif stand_in and (token := stand_in(value)):
+        elif token_for and (token := token_for(value)):
             hasher.update(repr(token).encode())
         elif isinstance(value, torch.Tensor) and is_dense(value):
             hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
@@ -62,9 +62,9 @@ def content_hash(value: Any, stand_in: Callable[[Any], Any] | None = None) -> st
             )
         else:
             entered[id(value)] = value
-            for part in _parts(value, stand_in):
+            for part in _parts(value, token_for):
                 add(part)
-            if not stand_in or isinstance(value, tuple):
+            if not token_for or isinstance(value, tuple):
                 del entered[id(value)]
             hasher.update(b")")
 
@@ -84,13 +84,13 @@ def is_wrapper(cls: Any) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _parts(value: Any, stand_in: Callable[[Any], Any] | None) -> Any:
+def _parts(value: Any, token_for: Callable[[Any], Any] | None) -> Any:
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, list | tuple):
         return value
     if isinstance(value, set | frozenset):
-        return sorted(content_hash(item, stand_in) for item in value)
+        return sorted(content_hash(item, token_for) for item in value)
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             return value.unbind()

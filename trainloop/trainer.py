@@ -221,7 +221,7 @@ class Trainer:
         )
 
     def __watch_data(self, parts: Parts) -> DataWatch:
-        has_hooks = any(map(self.__is_overridden, _HOOKS))
+        has_hooks = any(map(self.__is_overridden, _PUBLIC_METHODS))
         return DataWatch(self.__roots(), parts, self.__data, self.device, has_hooks)
 
     def __start_tracking(self, watch: DataWatch) -> Tracking:
@@ -606,7 +606,7 @@ def _checked(method: str, result: Any, kind: type) -> Any:
 
 _DEFAULT_METHODS = dict(vars(Trainer))
 # The methods through which a subclass's code runs during `fit`.
-_HOOKS = [name for name, member in vars(Trainer).items() if name[0] != "_" and callable(member)]
+_PUBLIC_METHODS = [name for name, one in vars(Trainer).items() if name[0] != "_" and callable(one)]
 # The tracker passes over these. The manifest and the source save what a resume needs of them.
 _UNTRACKED_ATTRIBUTES = (
     "config",

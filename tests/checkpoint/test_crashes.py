@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import Augmented, build, rows
 from trainloop import SaveError, SeededLoader
-from trainloop.checkpoint import manifest
+from trainloop.checkpoint import format, manifest
 from trainloop.checkpoint.folder import RunFolder
 
 OPERATIONS = ("write", "fsync", "replace", "symlink", "mkdir", "unlink", "rmdir")
@@ -132,7 +132,9 @@ def test_sudden_death_and_power_cuts(scenario, monkeypatch):
         intercept(patch, crash)
         step = run().step
     lay_out(disk.image(root, (bytes, dict)), Path("returned"))
-    assert RunFolder(Path("returned")).newest_intact()[0].manifest["state"]["step"] == step
+    assert (
+        RunFolder(Path("returned")).newest_intact(format.read)[0].manifest["state"]["step"] == step
+    )
     for descriptor in disk.pinned.values():
         os.close(descriptor)
 

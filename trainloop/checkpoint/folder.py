@@ -114,7 +114,7 @@ class RunFolder:
         return [name for name in _POINTERS if (self.path / name).is_symlink()]
 
     def newest_intact(
-        self, try_reading: Callable[[Checkpoint], object] = len
+        self, try_reading: Callable[[Checkpoint], object]
     ) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to continue from, verified, and what is wrong with each newer one.
 

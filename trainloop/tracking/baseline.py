@@ -153,10 +153,10 @@ class Baseline(Walk):
         node.held, self._by_id[id(value)] = Weak(value), node
 
     def hash_opaque(self, value: Any) -> str:
-        """It means something only within this process."""
+        """A hash that leaves out the objects which have nodes. It holds only in this process."""
 
-        def stand_in(part: Any) -> Any:
-            # Its objects are immutable, and one may be a whole dataset.
+        def token_for(part: Any) -> Any:
+            # Arrow's objects are immutable, and one may be a whole dataset, too large to hash.
             if code.package_of(type(part)) == "pyarrow":
                 size = getattr(part, "nbytes", 0)
                 return id(part) if part is value else size > _MAX_ARROW_BYTES and size
@@ -166,9 +166,9 @@ class Baseline(Walk):
             )
 
         if isinstance(value, GeneratorType) and value.gi_frame:
-            return content_hash([value.gi_frame.f_lasti, dict(value.gi_frame.f_locals)], stand_in)
+            return content_hash([value.gi_frame.f_lasti, dict(value.gi_frame.f_locals)], token_for)
         try:
-            return content_hash(value, stand_in)
+            return content_hash(value, token_for)
         except Exception:  # it cannot be read, or is nested too deeply
             return type(value).__name__
 
@@ -218,7 +218,7 @@ class Baseline(Walk):
         return {c.node.line()[-2].name if c.node.parent else str(c.slot) for c in changes}
 
     def has_variable(self, variable: Variable) -> bool:
-        """Whether this is one of its globals, and holds plain data."""
+        """Whether this is one of its globals, and of a kind that it saves."""
         places = {one.place for one in self.code.variables.values()}
         return variable.place in places and is_variable_data(variable.read())
 

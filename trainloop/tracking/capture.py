@@ -92,6 +92,8 @@ class Capture:
             ]
         if self._choose:
             changes = self._choose(node)
+        elif node.kind is Kind.TABLE and node.is_always_saved:
+            changes = [Change(node, Slot(node.name, WHOLE), None, dict(enumerate(value.rows)))]
         else:
             changes = baseline.member_changes(node, value) + self._content(node, value)
         if node.zone is Zone.GLOBALS:
@@ -128,8 +130,6 @@ class Capture:
             is_needed = node.is_always_saved or self._baseline.has_new_content(node, value)
         if is_needed and node.kind is Kind.CONTAINER:
             value = kinds.items_of(value)
-        elif is_needed and isinstance(value, ArrayTable):
-            value = {} if value.changes() else dict(enumerate(value.rows))
         return [Change(node, Slot(node.name, WHOLE), None, value)] if is_needed else []
 
     def _stands_in(self, change: Change, is_in_stand_in: bool) -> bool:
@@ -180,15 +180,12 @@ class Capture:
             edits[slot] = packer.with_deep_parts(packer.pack(now, path))
         elif node.kind is not Kind.TABLE:
             edits[slot] = packer.content_of(now, path)
-        elif now:
-            is_of_arrays = isinstance(node.value, ArrayTable)
-            rows = dict(enumerate(node.value.rows)) if node.is_always_saved else now
+        else:
+            rows = list(now.values())
             # New views, or the arrays would be packed as references to themselves.
-            values = [_view_of(one) if is_of_arrays else one for one in rows.values()]
-            edits[slot] = (
-                np.array(list(rows)),
-                packer.with_deep_parts(packer.pack_many(values, path)),
-            )
+            if isinstance(node.value, ArrayTable):
+                rows = list(map(_view_of, rows))
+            edits[slot] = np.array(list(now)), packer.with_deep_parts(packer.pack_many(rows, path))
 
 
 def _has_same_options(start: Any, now: Any) -> bool:

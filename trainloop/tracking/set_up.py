@@ -12,7 +12,7 @@ from trainloop.tracking.captured import ATTRIBUTE, WHOLE, Edits, Slot
 from trainloop.tracking.kinds import ABSENT, Kind
 from trainloop.tracking.nodes import Change, Node, Zone
 
-_TRUE_STATE = ("training", "requires_grad")
+_NEVER_FLAGS = ("training", "requires_grad")
 
 
 def pass_over(
@@ -29,7 +29,7 @@ def pass_over(
         node, slot, _, _ = gap.change
         owner = next(one for one in node.line() if one.kind is not Kind.CONTAINER or not one.parent)
         is_inner = owner.zone is not Zone.TRAINER or owner.kind in (Kind.MODULE, Kind.OPTIMIZER)
-        # What the Trainer's own code sets, it may set only once.
+        # The Trainer's code may set it only once, as at an epoch's end, so it is no set-up.
         is_by_trainer = slot.part == ATTRIBUTE and slot.key in by_trainer
         if owner.name == "globals":
             passed.add(slot)
@@ -62,7 +62,7 @@ def pass_over_globals(gaps: list[Gap], edits: Edits, set_together: list[set[str]
 
 
 def _is_flag(slot: Slot, value: Any) -> bool:
-    return type(value) is bool and slot.part == ATTRIBUTE and slot.key not in _TRUE_STATE
+    return type(value) is bool and slot.part == ATTRIBUTE and slot.key not in _NEVER_FLAGS
 
 
 def _was_vacant(change: Change) -> bool:

@@ -221,11 +221,7 @@ class Walk:
         """None for an object that is left to a peer."""
         kind = kinds.kind_of(value)
         zone = _zone_of(value, kind, slot, parent)
-        is_direct = _is_direct_through(parent) and zone is not Zone.LOADER
-        is_direct = is_direct and not (
-            parent.kind is Kind.OBJECT and hasattr(parent.value, "state_dict")
-        )
-        is_direct = is_direct and not (slot.part == ATTRIBUTE and slot.key in kinds.HOOKS)
+        is_direct = zone is not Zone.LOADER and _is_direct_member(parent, slot)
         is_passed_over = zone is Zone.GLOBALS and not _is_saved_global(value, kind, parent)
         if kind is Kind.STATEFUL and (not self.is_for_saving or zone in (Zone.DATA, Zone.GLOBALS)):
             kind = kinds.plain_kind_of_class(type(value))
@@ -368,6 +364,13 @@ def _is_saved_global(value: Any, kind: Kind, parent: Node) -> bool:
         return not (_is_loader_or_dataset(value) or isinstance(value, MethodType))
     owners = [node.kind for node in parent.line()[:-1]]
     return kind is Kind.OBJECT and not set(owners) <= {*_DATA_KINDS, Kind.TABLE, Kind.BINDING}
+
+
+def _is_direct_member(parent: Node, slot: Slot) -> bool:
+    """A hook is not, nor is what an object with a `state_dict` keeps in its attributes."""
+    is_hook = slot.part == ATTRIBUTE and slot.key in kinds.HOOKS
+    is_in_stateful = parent.kind is Kind.OBJECT and hasattr(parent.value, "state_dict")
+    return _is_direct_through(parent) and not (is_hook or is_in_stateful)
 
 
 def _is_direct_through(node: Node) -> bool:
