@@ -26,7 +26,9 @@ def _pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 
 def classifier(name: str) -> nn.Module:
-    return _pretrained(transformers.AutoModelForSequenceClassification, name, num_labels=2)
+    # transformers would keep the dtype of the file, and bf16 weights swallow small updates.
+    options = {"num_labels": 2, "dtype": torch.float32}
+    return _pretrained(transformers.AutoModelForSequenceClassification, name, **options)
 
 
 class TokenizedPairs:

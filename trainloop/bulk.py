@@ -41,9 +41,19 @@ def hashes(arrays: Iterable[Any]) -> list[str]:
 
 @torch.no_grad()
 def copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Fill the first tensor of each pair from the second."""
+    """Fill the first tensor of each pair from the second. From a GPU, see `wait_for`."""
     # Each copy already uses torch's own threads.
-    _map(Tensor.copy_, count_cores() // torch.get_num_threads(), list(pairs))
+    _map(_copy_one, count_cores() // torch.get_num_threads(), list(pairs))
+
+
+def _copy_one(target: Tensor, source: Tensor) -> None:
+    target.copy_(source, non_blocking=source.is_cuda)
+
+
+def wait_for(sources: Iterable[Tensor]) -> None:
+    """Until the copies from these tensors are complete. It waits once for each GPU."""
+    for device in {tensor.device for tensor in sources if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
 
 
 def _map(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
@@ -10,7 +11,14 @@ from typing import Any, Literal, Union, get_args, get_origin
 from trainloop.errors import UsageError
 
 # Any other number must be above 0.
-_MAY_BE_ZERO = ("seed", "stop_at_step")
+_MAY_BE_ZERO = ("seed", "stop_at_step", "skip_nonfinite")
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+# A metric with one of these words in its name is better when higher, unless it has one of the next.
+_HIGHER_IS_BETTER = re.compile(
+    "acc|accuracy|f1|fscore|auc|auroc|auprc|precision|recall|ap|map|iou|miou|jaccard|dice|bleu|"
+    "sacrebleu|rouge(l|lsum)?|meteor|psnr|ssim|reward|mcc|matthews|pearsonr?|spearmanr?|ndcg|mrr"
+)
+_LOWER_IS_BETTER = re.compile("loss|err|error|mse|mae|rmse|gap|drop|neg|negative|minus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +40,19 @@ class TrainConfig:
     """Gradients whose norm is larger are scaled down to this."""
     scheduler_interval: Literal["step", "epoch"] = "step"
     """When the scheduler is stepped. `ReduceLROnPlateau` follows `monitor` instead."""
+    skip_nonfinite: int = 0
+    """How many updates in a row may be skipped for a loss or a gradient that is not finite."""
+    skip_steps: Iterable[int | Iterable[int]] = ()
+    """Steps to skip, as the logs number them, or `[first, last]` pairs. It is kept as pairs."""
 
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """bf16 and fp16 run forward passes under autocast, and fp16 also scales the loss."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    """bf16 and fp16 run forward passes under autocast. tf32 speeds up a GPU's matrix products."""
     device: str = "auto"
-    """A device such as "cpu" or "cuda:1". "auto" is CUDA, else MPS, else the CPU."""
-    compile: bool = False
-    """Whether to use `torch.compile` on the model."""
-    deterministic: bool = True
-    """Use only deterministic kernels. Without them, rounding may differ between runs."""
+    """Such as "cpu" or "cuda:1". "auto" is CUDA or else the CPU, or MPS if not `deterministic`."""
+    compile: bool | CompileMode = False
+    """Whether to use `torch.compile` on the model, or the name of its mode."""
+    deterministic: bool | Literal["warn"] = True
+    """Use only deterministic kernels. "warn" lets an operation without one run, and names it."""
 
     checkpoint_dir: str | Path | None = "ckpt"
     """The run's folder, for checkpoints and logs. A run in it is continued. None writes nothing."""
@@ -59,10 +71,12 @@ class TrainConfig:
 
     eval_every_steps: int | None = None
     """None evaluates after each epoch. The last step is always evaluated."""
+    eval_batches: int | None = None
+    """Evaluate only so many batches of each loader, over all processes."""
     monitor: str | None = None
     """The metric that decides which checkpoint is the best. A new best is always saved."""
-    monitor_mode: Literal["min", "max"] = "min"
-    """Whether a lower or a higher value of `monitor` is better."""
+    monitor_mode: Literal["min", "max"] | None = None
+    """Whether a lower or a higher `monitor` is better. None is "min", but no accuracy or F1."""
     patience: int | None = None
     """Finish the run after so many evaluations in a row without a new best."""
     log_every_steps: int = 10
@@ -80,10 +94,16 @@ class TrainConfig:
             if type(value) in (int, float):
                 _check_sign(key, value, may_be_zero=field.name in _MAY_BE_ZERO)
             object.__setattr__(self, field.name, value)
+        object.__setattr__(self, "skip_steps", _as_spans(self.skip_steps))
         if self.epochs is None and self.max_steps is None:
             raise UsageError("the run has no length: set train.epochs or train.max_steps")
         if self.patience and not self.monitor:
             raise UsageError("train.patience needs train.monitor, the metric to watch")
+        if self.monitor and not self.monitor_mode and _sounds_like_a_score(self.monitor):
+            raise UsageError(
+                f"train.monitor is {self.monitor}, of which the lowest value would count as the "
+                'best. Set train.monitor_mode to "max", or to "min" if you mean that.'
+            )
         if self.checkpoint_dir == "":
             raise UsageError("train.checkpoint_dir is empty: name a folder, or null for none")
         if scheme := url_scheme(self.checkpoint_dir):
@@ -96,6 +116,49 @@ class TrainConfig:
     def folder(self) -> Path | None:
         """`checkpoint_dir` as a path, with `~` expanded."""
         return None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
+
+    @property
+    def best_mode(self) -> str:
+        """`monitor_mode` with its default."""
+        return self.monitor_mode or "min"
+
+    def skips(self, step: int) -> bool:
+        """Whether `skip_steps` has this step."""
+        spans: Any = self.skip_steps
+        return any(first <= step <= last for first, last in spans)
+
+
+def _sounds_like_a_score(metric: str) -> bool:
+    name = metric.rpartition("/")[2]
+    # A capital may start a word, as in `valAcc`, or not, as in `mIoU`.
+    split_at_capitals = re.sub("(?<=[a-z])(?=[A-Z][a-z]{2})", " ", name)
+    words = re.findall("f1|[a-z]+", split_at_capitals.lower())
+    is_higher, is_lower = (
+        any(map(pattern.fullmatch, words)) for pattern in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER)
+    )
+    return is_higher and not is_lower
+
+
+def _as_spans(steps: Any) -> tuple[tuple[int, int], ...]:
+    """Sorted `(first, last)` pairs that do not touch, so that equal sets of steps are equal."""
+    spans = []
+    for entry in _as_list([] if steps is None else steps):
+        ends = [conform("a step in train.skip_steps", one, int) for one in _as_list(entry)]
+        if len(ends) not in (1, 2) or not 0 < ends[0] <= ends[-1]:
+            raise UsageError(
+                f"train.skip_steps takes steps from 1 on and [first, last] pairs, not {entry!r}"
+            )
+        spans.append((ends[0], ends[-1]))
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            first, last = merged[-1][0], max(last, merged.pop()[1])
+        merged.append((first, last))
+    return tuple(merged)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def _check_sign(key: str, value: float, may_be_zero: bool) -> None:
@@ -119,17 +182,18 @@ _TYPE_NAMES = {
     Path: "a path",
     type(None): "null",
 }
+_SPELLINGS = {"None": "null", "True": "true", "False": "false"}
 
 
 def conform(key: str, value: Any, annotation: Any) -> Any:
     """Check `value` against a simple annotation, making `1e4` an int. Others pass unchecked."""
     allowed = get_args(annotation) or (annotation,)
-    if get_origin(annotation) is Literal:
-        if isinstance(value, str) and value.lower() in allowed:
-            return value.lower()
-        if value in allowed:
-            return value
-        raise UsageError(f"{key} must be one of {', '.join(map(str, allowed))}, not {value!r}")
+    if choices := _choices_of(annotation):
+        word = value.lower() if isinstance(value, str) and value not in choices else value
+        if word in choices:
+            return choices[choices.index(word)]
+        listed = ", ".join(_SPELLINGS.get(repr(one), str(one)) for one in choices)
+        raise UsageError(f"{key} must be one of {listed}, not {value!r}")
     is_generic = get_origin(annotation) not in (None, Union, UnionType)
     if is_generic or not all(kind in _TYPE_NAMES for kind in allowed):
         return value
@@ -143,3 +207,14 @@ def conform(key: str, value: Any, annotation: Any) -> Any:
         return int(value)
     expected = " or ".join(_TYPE_NAMES[kind] for kind in allowed)
     raise UsageError(f"{key} must be {expected}, not {value!r}")
+
+
+def _choices_of(annotation: Any) -> list[Any]:
+    """All values of a `Literal`, alone or joined with `bool` and `None`. Otherwise none."""
+    is_union = get_origin(annotation) in (Union, UnionType)
+    parts = get_args(annotation) if is_union else (annotation,)
+    literals = [part for part in parts if get_origin(part) is Literal]
+    others = {bool: (True, False), type(None): (None,)}
+    if not literals or any(part not in literals and part not in others for part in parts):
+        return []
+    return [one for part in parts for one in (get_args(part) or others[part])]

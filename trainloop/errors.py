@@ -49,6 +49,16 @@ class SaveError(TrainloopError):
 class Diverged(TrainloopError, FloatingPointError):
     """A loss, gradient or weight is not finite. Nothing after it was saved."""
 
+    @classmethod
+    def of(cls, problem: str) -> "Diverged":
+        """The error with its remedies."""
+        return cls(
+            f"{problem}, and nothing from that step on was saved.\nTo get past a bad batch, run "
+            "the same command with a higher train.skip_nonfinite, or with the step in "
+            "train.skip_steps. Or try a lower learning rate or train.clip_grad_norm, with "
+            "--allow-change or --restart."
+        )
+
 
 class ProcessFailed(TrainloopError):
     """Another process of this run ended with an error."""

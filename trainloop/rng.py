@@ -21,6 +21,11 @@ def derive(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
 
 
+def seed_of(state: torch.Tensor) -> int:
+    """Generators on different kinds of device cannot take each other's state, but a seed of it."""
+    return derive(state.tolist())
+
+
 def seed_everything(seed: int) -> None:
     """Seed the global generators, so that the initial weights are repeatable."""
     torch.manual_seed(seed)
@@ -50,10 +55,15 @@ class SeedStream:
         torch.default_generator.manual_seed(seed)
         np.random.seed(self.seed(counter, slot=1) % 2**32)
         random.seed(self.seed(counter, slot=2))
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
-        elif _HAS_MPS and torch.utils.data.get_worker_info() is None:
-            torch.mps.manual_seed(seed)
+        if device := _device_in_use():
+            device.manual_seed(seed)
+
+
+def _device_in_use() -> Any:
+    """`torch.cuda` or `torch.mps`, whose generator is one of the global ones. Or else None."""
+    if torch.cuda.is_initialized():
+        return torch.cuda
+    return torch.mps if _HAS_MPS and torch.utils.data.get_worker_info() is None else None
 
 
 class RngStreams:
@@ -70,32 +80,41 @@ class RngStreams:
             self._streams[name, substream] = SeedStream(self.seed, name, substream)
         self._streams[name, substream].use(counter)
 
-    def generator(self, name: str, device: torch.device | str = "cpu") -> torch.Generator:
-        """A generator that is seeded by its name, and saved. Each process has its own."""
-        if name not in self.generators:
+    def generator(self, name: str, device: torch.device | str | None = None) -> torch.Generator:
+        """A generator that is seeded by its name, and saved. Each process has its own.
+
+        It is made on the CPU unless `device` is given.
+        """
+        if (saved := self.generators.get(name)) is None:
             seed = derive(self.seed, "generator", name, self._rank)
-            self.generators[name] = torch.Generator(device).manual_seed(seed)
+            self.generators[name] = torch.Generator(device or "cpu").manual_seed(seed)
+        elif device and saved.device.type != torch.device(device).type:  # the run has moved
+            self.generators[name] = torch.Generator(device).manual_seed(seed_of(saved.get_state()))
         return self.generators[name]
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Take back every draw, so that evaluating or logging more often changes nothing."""
-        states = {name: generator.get_state() for name, generator in self.generators.items()}
+        states = {name: (one, one.get_state()) for name, one in self.generators.items()}
         try:
             with keep_globals():
                 yield
         finally:
             for name in self.generators.keys() - states.keys():
                 del self.generators[name]
-            for name, state in states.items():
-                self.generators[name].set_state(state)
+            for name, (generator, state) in states.items():
+                self.generators[name] = generator.set_state(state)
 
 
 def _swap_globals(state: tuple[Any, ...]) -> tuple[Any, ...]:
     """Set the states of the global generators, and return those that they had."""
     # Swapping NumPy's bit generator costs 1 µs, where copying its state costs 90.
     numpy: Any = np.random
-    previous = torch.get_rng_state(), numpy.get_bit_generator(), random.getstate()
+    device = _device_in_use()
+    on_device = device.get_rng_state() if device else None
+    previous = torch.get_rng_state(), numpy.get_bit_generator(), random.getstate(), on_device
+    if device and state[3] is not None:
+        device.set_rng_state(state[3])
     torch.set_rng_state(state[0])
     numpy.set_bit_generator(state[1])
     random.setstate(state[2])
@@ -113,7 +132,7 @@ class PrivateGlobals:
     """
 
     def __init__(self, stream: SeedStream, counter: int) -> None:
-        self._state = _ANY_TORCH_STATE, np.random.MT19937(0), _ANY_PYTHON_STATE
+        self._state = _ANY_TORCH_STATE, np.random.MT19937(0), _ANY_PYTHON_STATE, None
         self.run(stream.use, counter)
 
     def adopt_current(self) -> None:
@@ -160,6 +179,14 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def continue_from(generator: Any, other: Any) -> None:
+    """Take on the other's state, or a seed of it where that is on another kind of device."""
+    if isinstance(other, torch.Generator) and other.device.type != generator.device.type:
+        generator.manual_seed(seed_of(other.get_state()))
+    else:
+        set_state(generator, get_state(other))
 
 
 def reseed(generator: Any, seed: int) -> None:

@@ -49,6 +49,10 @@ class RunState:
     """The score to beat, for `patience`."""
     evaluations_since_record: int = 0
     """The run is over when this reaches `patience`."""
+    skipped_in_a_row: int = 0
+    """The updates that `skip_nonfinite` has skipped since the last good one."""
+    weighing: Any = None
+    """What the loss divides by, as it was measured at the first step. See `data/weighing.py`."""
 
     @property
     def step_epoch(self) -> int:

@@ -1,10 +1,11 @@
 """The Trainer and its loop: all that happens to the user's model, from top to bottom."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,33 +16,40 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainloop import parallel
 from trainloop.config import TrainConfig
-from trainloop.data.batches import count_samples, default_loss, default_weight, to_device
+from trainloop.data import loss_probe, weighing
+from trainloop.data.batches import count_samples, default_loss, to_device
 from trainloop.data.loader import is_data_of, open_source
-from trainloop.data.source import Position, Source
+from trainloop.data.source import Position, Source, Window
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.reporting.console import format_values, say
 from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
 from trainloop.rng import RngStreams
-from trainloop.run import mistakes, runtime, scores
+from trainloop.run import (
+    eval_checks,
+    mistakes,
+    placement,
+    probes,
+    runtime,
+    schedule_free,
+    scheduling,
+    scores,
+)
 from trainloop.run.attempt import Attempt
 from trainloop.run.data_watch import DataWatch
-from trainloop.run.evaluation import EvalSources, borrowing_checkpoint, eval_mode
+from trainloop.run.evaluation import EvalSources, borrowing_checkpoint, eval_mode, switch_modes
 from trainloop.run.factories import SchedulerFactory, build_optimizer
 from trainloop.run.observer import Observer
 from trainloop.run.opening import Request, open_run
-from trainloop.run.plan import make_plan
+from trainloop.run.plan import Plan, make_plan
+from trainloop.run.rollback import Rollback
+from trainloop.run.step_guard import StepGuard
 from trainloop.run.tracking import Tracking, describe_run
-from trainloop.run.update import (
-    LossScaler,
-    Update,
-    clear_gradients,
-    clip_gradients,
-    forbid_direct_steps,
-)
+from trainloop.run.update import LossScaler, Update, Verdict, clear_gradients, clip_gradients
 from trainloop.state import RunState, is_due
 from trainloop.tracking import code, own_values
+from trainloop.tracking.optimizers import is_optimizer
 from trainloop.tracking.parts import Parts
 from trainloop.tracking.tracker import SHALLOW_CELLS, Roots, Tracker
 
@@ -84,13 +92,15 @@ class Trainer:
         eval_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
     ) -> None:
-        self.config = config
-        self.device = runtime.pick_device(config.device)
+        self.config = self.__built_with = config
+        self.device = placement.pick_device(config)
         """Where the model and each batch are."""
         self.__parallel = parallel.connect()
+        placement.refuse_shared_gpu(self.device)
         self.state = RunState(RngStreams(config.seed, processes.rank()))
         """Where the run is."""
         mistakes.check_model(model)
+        placement.refuse_spread("model", model)
         self.model = self.__parallel.accept(model)
         self.model.to(self.device).train()
         self.optimizer = build_optimizer(optimizer, self.model)
@@ -117,8 +127,11 @@ class Trainer:
         self.__is_torn = False
         # Whether `optimizer_step` may draw random numbers, and so needs to be seeded.
         self.__may_draw_in_update = True
+        # A finished run leaves a schedule-free optimizer in eval mode, and this takes that back.
+        self.__to_training_weights: Callable[[], None] = schedule_free.use_scored_weights([])
         # The call of `fit` and the step that are under way.
         self.__attempt: Attempt | None = None
+        self.__guard: StepGuard | None = None
         self.__update: Update | None = None
 
     def fit(
@@ -150,6 +163,9 @@ class Trainer:
                 self.__show_state(attempt)
             attempt.conclude()
             self.__is_torn = False
+            if self.state.finished:
+                optimizers = attempt.parts.optimizers.values()
+                self.__to_training_weights = schedule_free.use_scored_weights(optimizers)
         attempt.raise_if_interrupted()
         return self.state
 
@@ -160,25 +176,33 @@ class Trainer:
         has_trained = self.__tracking is not None
         if self.__attempt:
             raise UsageError("fit is already running on this Trainer")
+        mistakes.check_config(config, self.__built_with)
         mistakes.check_setup(config, self.scaler, self.scheduler, self.eval_loader)
         with ExitStack() as stack:
-            opening = stack.enter_context(open_run(config, request, has_trained, self.__is_torn))
+            opening = stack.enter_context(
+                open_run(config, self.device, request, has_trained, self.__is_torn)
+            )
             stack.enter_context(closing(data))
             stack.enter_context(closing(self.__eval_data))
+            self.__to_training_weights()
             parts = self.__prepare_parts()
+            stack.enter_context(placement.naming_moved_module(parts.modules, self.device))
             watch = self.__tracking.data.renewed() if self.__tracking else self.__watch_data(parts)
             data.curriculum = watch.curricula[0]
             plan = make_plan(opening, state, data)
-            mistakes.check_batches_per_process(
-                plan, data, parts, self.__is_overridden("train_step")
-            )
             if not has_trained:
-                self.scheduler = self.__scheduler_factory.fit_to(plan, self.scheduler)
+                self.scheduler = self.__scheduler_factory.fit_to(
+                    config, data, plan.batches_per_step, self.scheduler
+                )
             tracking = self.__tracking or self.__start_tracking(watch)
             description = describe_run(config, plan, tracking, self.__eval_data, self.eval_loader)
+            is_read = code.names_in_use(tracking.tracker.baseline.code)
+            self.__name_mistakes(plan, parts, is_read)
             attempt = Attempt(
                 opening, plan, description, tracking, parts, state, data, self.__meter, self.__logs
             )
+            if self.eval_loader is not None:
+                self.__try_evaluation(attempt, plan)
             saved = attempt.read_checkpoint()
 
             self.__tracking, self.__is_torn, self.__attempt = tracking, True, attempt
@@ -186,31 +210,61 @@ class Trainer:
             stack.push(attempt.close)
             attempt.begin(saved)
             del saved  # it keeps the checkpoint's files mapped
-            stack.enter_context(self.__guard_updates(parts))
+            stack.enter_context(self.__guard_updates(parts, is_read))
             yield attempt
 
-    def __guard_updates(self, parts: Parts) -> AbstractContextManager[None]:
+    def __name_mistakes(self, plan: Plan, parts: Parts, is_read: Callable[[str], bool]) -> None:
+        has_custom_step = self.__is_overridden("train_step")
+        mistakes.check_batches_per_process(plan, self.__data, parts, has_custom_step)
+        mistakes.check_optimizers(self.config, parts, plan.batches_per_step)
+        if plan.is_first_start:
+            mistakes.check_hooks(type(self), is_read)
+
+    def __try_evaluation(self, attempt: Attempt, plan: Plan) -> None:
+        """Find now what would otherwise fail only at the first evaluation."""
+        config, watch = self.config, attempt.tracking.data
+        opened = self.__eval_data.open(self.eval_loader, config.seed, keep_open=False)
+        with watch.evaluating(), watch.loading(), opened as sources:
+            eval_checks.check(sources, self.__data, config, plan)
+            # An override of `evaluate` may add metrics, and a trial would use up an iterator.
+            can_try = not any(source.holds_iterator for source in sources.values())
+            if attempt.has_new_monitor and can_try and not self.__is_overridden("evaluate"):
+                is_custom = any(map(self.__is_overridden, ("eval_step", "eval_metrics")))
+                trial = partial(self.__trial, attempt.parts)
+                probes.check_monitor(
+                    config, sources, self.__eval_batch, self.eval_metrics, trial, is_custom
+                )
+
+    def __trial(self, parts: Parts) -> AbstractContextManager[None]:
+        return probes.trial(self.__roots(), parts, self.state, self.__meter)
+
+    def __guard_updates(
+        self, parts: Parts, is_read: Callable[[str], bool]
+    ) -> AbstractContextManager[None]:
         """Decide whether updates are seeded, and forbid `optimizer.step()` where it is wrong."""
         # torch's own optimizers draw no random numbers, but any other code may.
         is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
         is_custom = self.__is_overridden("train_step") or self.__is_overridden("optimizer_step")
         self.__may_draw_in_update = is_custom or not is_torchs
         is_shared = self.__parallel.exchanges_gradients
-        if self.scaler or self.scheduler or self.config.clip_grad_norm or is_shared:
-            return forbid_direct_steps(parts.optimizers, lambda: self.__update)
-        return nullcontext()
+        has_duties = bool(self.scaler or self.config.clip_grad_norm or is_shared)
+        self.__guard = StepGuard(parts, is_read, has_duties, bool(self.scheduler), is_shared)
+        return self.__guard.listening(lambda: self.__update)
 
     def __forget_attempt(self) -> None:
-        self.__attempt = None
+        self.__attempt = self.__guard = None
 
     def __prepare_parts(self) -> Parts:
         """Move each module on `self` to the device, make the processes agree on it, and compile."""
         parts = self.__roots().parts()
-        parts.move_to(self.device)
+        placement.move_parts(parts, self.device)
+        if self.device.type != "cpu" and self.__tracking is None:
+            switch_modes(parts.modules.values())  # at which transformers picks the device's kernels
         self.__parallel.prepare(parts.modules, parts.parameters)
         is_compiled = self.model._compiled_call_impl or hasattr(self.model, "_orig_mod")
-        if self.config.compile and not is_compiled:
-            self.model.compile()  # in place, so its attributes and its weights' names stay
+        if (mode := self.config.compile) and not is_compiled:
+            # In place, so its attributes and its weights' names stay.
+            self.model.compile(**{} if mode is True else {"mode": mode})
         return parts
 
     def __roots(self) -> Roots:
@@ -227,7 +281,7 @@ class Trainer:
     def __start_tracking(self, watch: DataWatch) -> Tracking:
         """Note what is on `self` now, so that a checkpoint can hold whatever training changes."""
         may_evaluate = self.eval_loader is not None or watch.has_hooks
-        runs_compute_loss = may_evaluate and not self.__is_overridden("eval_step")
+        runs_compute_loss = may_evaluate and self.__scores_loss()
         return Tracking(
             Tracker(self.__roots(), self.device, watch.curricula), watch, runs_compute_loss
         )
@@ -245,12 +299,39 @@ class Trainer:
         attempt.tracking.data.after_training_load()
         if self.__observer:
             self.__observer.see_batches(window.batches)
-        state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
-        loss_weights = [float(self.loss_weight(batch)) for batch in window.batches]
         samples = sum(map(count_samples, window.batches))
+        if self.config.skip_steps and self.config.skips(state.step + 1):
+            self.__meter.skip_step()
+            self.__schedule("step")
+        else:
+            self.__train_on(window, attempt)
+        if state.step == 0 and self.eval_loader is not None:
+            switch_modes(attempt.parts.modules.values())  # so that a change it leaves is found now
+        state.count_step(window.size, window.is_last)
+        self.__meter.count_step(samples)
+        attempt.note_step()
+
+    def __train_on(self, window: Window, attempt: Attempt) -> None:
+        state, parts = self.state, attempt.parts
+        assert self.__guard is not None
+        if state.weighing is None:
+            self.__measure_loss(window.batches, parts, is_for_training=True)
+        state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
+        weights = [float(self.loss_weight(batch)) for batch in window.batches]
+        if (old := attempt.old_weights) and not self.__is_overridden("loss_weight"):
+            old.compare(window.batches, weights, self.model, self.loss_fn, self.__scores_loss())
         batches = [to_device(batch, self.device) for batch in window.batches]
+        may_skip = state.skipped_in_a_row < self.config.skip_nonfinite
+        rollback = Rollback(parts, may_skip) if may_skip or self.scaler else None
         self.__update = update = Update(
-            batches, window.numbers, loss_weights, state, self.scaler, self.__parallel
+            batches,
+            window.numbers,
+            weights,
+            state,
+            self.scaler,
+            self.__parallel,
+            may_skip,
+            rollback,
         )
         try:
             with attempt.tracking.watching_step(state):
@@ -259,13 +340,12 @@ class Trainer:
                 self.log(**_checked("train_step", values, Mapping))
         finally:
             self.__update = None
-        if self.scaler:
-            self.scaler.update(update.overflowed)
-        clear_gradients(attempt.parts.parameters)
+        self.__guard.check(update, attempt.is_new_run)
+        update.finish()
+        if update.is_skipped:
+            self.__meter.skip_step()
+        clear_gradients(parts.parameters)
         self.__parallel.share_buffers()
-        state.count_step(window.size, window.is_last)
-        self.__meter.count_step(samples)
-        attempt.note_step()
 
     def train_step(self, batches: list[Any]) -> Mapping[str, Any]:
         """Make one whole update from this process's batches, and return values to log.
@@ -284,14 +364,19 @@ class Trainer:
             if not weight:  # a batch without targets, whose mean loss is NaN
                 continue
             update.seed_for(batch, index)
-            with self.autocast():
-                loss = _checked("compute_loss", self.compute_loss(batch), Tensor)
+            loss = self.__loss_of(batch)
+            if weighing.is_sum(self.state.weighing) and weight != update.total_loss_weight:
+                loss = loss.float() * (update.total_loss_weight / weight)  # each counts in full
             self.backward(loss, batch)
             share = loss.detach()
             if weight != update.own_loss_weight:
                 share = share.float() * (weight / update.own_loss_weight)
             mean = share if mean is None else mean + share
         return 0.0 if mean is None else mean
+
+    def __loss_of(self, batch: Any) -> Tensor:
+        with self.autocast():
+            return _checked("compute_loss", self.compute_loss(batch), Tensor)
 
     def compute_loss(self, batch: Any) -> Tensor:
         """The mean loss of one batch.
@@ -306,7 +391,20 @@ class Trainer:
 
         It gets the batch before the device does.
         """
-        return default_weight(self.model, self.loss_fn, batch)
+        return weighing.weight_of(batch, self.state.weighing, self.loss_fn)
+
+    def __measure_loss(self, batches: list[Any], parts: Parts, is_for_training: bool) -> None:
+        """Learn which labels `compute_loss` counts, where a result may depend on that."""
+        state, is_overridden = self.state, self.__is_overridden("loss_weight")
+        is_joined = is_for_training and state.batches_per_step > 1
+        is_scored = self.__scores_loss() and (self.eval_loader is not None or not is_for_training)
+        is_needed = is_joined or is_scored or any(map(loss_probe.has_tokens, batches))
+        found: loss_probe.Finding | None = loss_probe.Finding({})
+        if is_needed and (not is_overridden or code.calls_super(self.loss_weight)):
+            trial = partial(self.__trial, parts)
+            found = probes.measure_loss(batches, self.__loss_of, self.loss_fn, self.device, trial)
+        is_vital = is_joined and state.step == 0
+        state.weighing = probes.agree_on_weighing(found, is_overridden, is_vital)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Mixed precision for a forward pass. It caches weights, so end it before they change."""
@@ -320,9 +418,7 @@ class Trainer:
         """
         update = self.__current_update()
         weight = update.own_loss_weight if batch is None else self.__loss_weight_of(batch)
-        if weight:
-            self.__meter.require_finite("loss", loss)
-        update.backward(loss, weight)
+        update.backward(loss, weight, self.__meter.require_finite("loss", loss) if weight else 0)
 
     def optimizer_step(self, optimizer: Optimizer | None = None) -> None:
         """Clip, check, step and zero an optimizer: by default the main one, with its scheduler.
@@ -334,11 +430,12 @@ class Trainer:
         update.complete_gradients(optimizer)
         with update.equal_draws(self.__may_draw_in_update):
             norm = clip_gradients(optimizer, self.config.clip_grad_norm)
-            if not update.is_overflow(norm):
+            verdict = update.judge(optimizer, norm)
+            if verdict is Verdict.STEP:
                 self.__report_update(optimizer, norm)
-                update.step(optimizer, closure=lambda: self.__reevaluate(optimizer))
-                if optimizer is self.optimizer:
-                    self.__schedule("step")
+                update.step(optimizer, lambda: self.__reevaluate(optimizer))
+            if verdict is not Verdict.OVERFLOW and optimizer is self.optimizer:
+                self.__schedule("step")
             update.discard_gradients(optimizer)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -346,17 +443,20 @@ class Trainer:
         super().__init_subclass__(**kwargs)
         code.count_as_users(cls)
         if "__init__" in vars(cls):
-            cls.__init__ = own_values.noting_ids(cls.__init__)  # type: ignore[method-assign]
+            noting = own_values.noting_ids(cls.__init__)
+            cls.__init__ = placement.noting_moves_to_cpu(noting)  # type: ignore[method-assign]
         override = cls.optimizer_step
         if override is _DEFAULT_METHODS["optimizer_step"] or hasattr(override, "is_wrapped"):
             return
 
         @wraps(override)
         def optimizer_step(self: Trainer, *args: Any, **kwargs: Any) -> None:
-            arguments = [*args, *kwargs.values()]  # the first is the optimizer, whatever its name
-            optimizer = arguments[0] if arguments else None
-            update = self.__current_update()
-            update.complete_gradients(optimizer or self.optimizer)
+            update, arguments = self.__current_update(), [*args, *kwargs.values()]
+            chosen = list(filter(is_optimizer, arguments))
+            if not chosen and self.__attempt and any(one is not None for one in arguments):
+                chosen = list(self.__attempt.parts.optimizers.values())  # "critic" may mean any
+            for optimizer in chosen or [self.optimizer]:
+                update.complete_gradients(optimizer)
             with update.equal_draws(may_draw=True):
                 override(self, *args, **kwargs)
 
@@ -366,28 +466,27 @@ class Trainer:
     def __report_update(self, optimizer: Optimizer, norm: Tensor | None) -> None:
         number = None if norm is None else self.__meter.require_finite("gradient norm", norm)
         if optimizer is self.optimizer:
-            self.__meter.replace("lr", optimizer.param_groups[0]["lr"])
+            if (rate := optimizer.param_groups[0].get("lr")) is not None:
+                self.__meter.replace("lr", rate)
             if number is not None:
                 self.__meter.add("grad_norm", number, self.__current_update().own_loss_weight)
 
     def __reevaluate(self, optimizer: Optimizer) -> Tensor:
-        """The closure for an optimizer such as LBFGS: the same batches at the current weights."""
+        """The closure for LBFGS or SAM: the same batches at the current weights."""
         update = self.__current_update()
         update.discard_gradients(optimizer)
-        own_loss = float(self.__accumulate(update.batches))
+        own_loss = self.__accumulate(update.batches)
         update.complete_gradients(optimizer)
         clip_gradients(optimizer, self.config.clip_grad_norm)
-        return torch.tensor(update.mean_over_processes(own_loss))
+        return update.mean_over_processes(own_loss, optimizer)
 
     def __schedule(self, interval: str) -> None:
-        follows_monitor = isinstance(self.scheduler, ReduceLROnPlateau)
-        if self.scheduler and interval == self.config.scheduler_interval and not follows_monitor:
-            self.scheduler.step()
+        scheduling.advance(self.scheduler, interval, self.config, self.state)
 
     # After a step: the one place where a run logs, evaluates, saves and stops.
 
     def __after_step(self, attempt: Attempt) -> None:
-        state, config = self.state, self.config
+        state, config = self.state, attempt.config
         if is_due(state.step, config.log_every_steps) or state.is_at_limit(config):
             self.__log_steps(attempt)
         was_cut = False
@@ -405,7 +504,13 @@ class Trainer:
         if attempt.tracking.data.settle_training(state.is_inside_epoch):
             self.__data.close()  # persistent workers hold the data as it was
             self.__eval_data.close()
-        attempt.save_if_due()  # training waits here while the state is copied
+        has_new_config = self.config is not config and self.config != config
+        attempt.save_if_due(has_new_config)  # training waits here while the state is copied
+        if has_new_config:
+            raise UsageError(
+                "self.config cannot be replaced during fit, since a resume would not know of it. "
+                "Keep what changes in an attribute of your own, or call self.stop() to end early."
+            )
 
     def __end_epoch(self, attempt: Attempt) -> None:
         state = self.state
@@ -433,7 +538,7 @@ class Trainer:
 
     def __score(self, attempt: Attempt, is_periodic: bool) -> bool:
         """Evaluate this step, unless that is done. Returns False if a signal cut it short."""
-        state, config = self.state, self.config
+        state, config = self.state, attempt.config
         if self.eval_loader is None or state.evaluated_step == state.step:
             return True
         with attempt.evaluation_guard.cuttable():
@@ -443,7 +548,7 @@ class Trainer:
         state.metrics, state.evaluated_step = scores.as_numbers(metrics), state.step
         if config.monitor:
             score = scores.monitored(state.metrics, config.monitor)
-            state.note_score(score, config.monitor_mode, is_periodic)
+            state.note_score(score, config.best_mode, is_periodic)
             if is_periodic and isinstance(self.scheduler, ReduceLROnPlateau):
                 self.scheduler.step(score)
         self.__write_row(state.logged_metrics())
@@ -461,9 +566,11 @@ class Trainer:
         with ExitStack() as stack:
             if self.__attempt is None:  # called by itself, so it sets up what `fit` would have
                 stack.enter_context(processes.sharing_failure())
-                stack.enter_context(runtime.exact_arithmetic(self.config))
+                stack.enter_context(runtime.exact_arithmetic(self.config, self.device))
                 stack.callback(self.__meter.bookmark())
             parts = self.__attempt.parts if self.__attempt else self.__prepare_parts()
+            stack.callback(schedule_free.use_scored_weights(parts.optimizers.values()))
+            stack.callback(setattr, self.state, "weighing", self.state.weighing)
             if checkpoint is not None:
                 if self.__attempt:
                     self.__attempt.wait_for_save()  # it may be writing that very checkpoint
@@ -483,7 +590,7 @@ class Trainer:
             metrics: dict[str, float] = {}
             for prefix, source in sources.items():
                 with self.__undoing_compute_loss() as end_batches:
-                    outputs = self.__eval_pass(source)
+                    outputs = self.__eval_pass(source, parts)
                     end_batches()
                     if outputs is None:
                         # A signal cut it short, and the loop discards the result. Any key gives
@@ -498,29 +605,33 @@ class Trainer:
 
     def __undoing_compute_loss(self) -> AbstractContextManager[Callable[[], None]]:
         """The default `eval_step` runs the code of a training step, with all its side effects."""
-        if self.__tracking and not self.__is_overridden("eval_step"):
+        if self.__tracking and self.__scores_loss():
             return self.__tracking.side_effects.undone()
         return nullcontext(lambda: None)
 
-    def __eval_pass(self, source: Source) -> dict[str, Any] | None:
+    def __eval_pass(self, source: Source, parts: Parts) -> dict[str, Any] | None:
         """The outputs of all batches on all processes, or None if a signal cut the pass short."""
         own, attempt = [], self.__attempt
-        with closing(source.one_pass()) as windows:
-            while True:
+        with closing(source.one_pass(self.config.eval_batches)) as windows:
+            for taken in itertools.count():
                 with self.__loading():
                     window = next(windows, None)
                 if window is None:
                     break
+                if taken == 0 and not self.state.weighing:
+                    self.__measure_loss(window.batches, parts, is_for_training=False)
                 for number, batch in zip(window.numbers, window.batches, strict=True):
                     self.state.rng.use("eval", number)
                     weight = float(self.loss_weight(batch))
-                    with self.autocast():
-                        values = self.eval_step(to_device(batch, self.device))
-                    _checked("eval_step", values, Mapping)
-                    own.append(scores.keep(number, weight, values))
+                    own.append(scores.keep(number, weight, self.__eval_batch(batch)))
                 if not window.is_last and attempt and attempt.evaluation_guard.should_cut():
                     return None
-        return scores.combine(own)
+        are_sums = weighing.is_sum(self.state.weighing) and self.__scores_loss()
+        return scores.join(scores.gather(own), are_sums)
+
+    def __eval_batch(self, batch: Any) -> Mapping[str, Any]:
+        with self.autocast():
+            return _checked("eval_step", self.eval_step(to_device(batch, self.device)), Mapping)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Values for one batch, by default its loss. It runs in eval mode, without gradients.
@@ -586,6 +697,10 @@ class Trainer:
     def __is_overridden(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not _DEFAULT_METHODS[name]
 
+    def __scores_loss(self) -> bool:
+        """Whether an evaluation runs `compute_loss`, as the default `eval_step` does."""
+        return not self.__is_overridden("eval_step")
+
     def _observe(self, observer: Observer) -> None:
         """`verify` calls `Trainer._observe(trainer, ...)`, so a subclass may use this name too."""
         self.__observer = observer
@@ -616,8 +731,10 @@ _UNTRACKED_ATTRIBUTES = (
     "eval_loader",
     "transient",
     "_Trainer__attempt",
+    "_Trainer__built_with",
     "_Trainer__data",
     "_Trainer__eval_data",
+    "_Trainer__guard",
     "_Trainer__is_torn",
     "_Trainer__logs",
     own_values.MADE_IDS,
@@ -626,6 +743,7 @@ _UNTRACKED_ATTRIBUTES = (
     "_Trainer__observer",
     "_Trainer__parallel",
     "_Trainer__scheduler_factory",
+    "_Trainer__to_training_weights",
     "_Trainer__tracking",
     "_Trainer__update",
 )

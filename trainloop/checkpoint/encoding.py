@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from trainloop import rng
-from trainloop.errors import ResumeError
 from trainloop.tracking import arrays
 from trainloop.tracking.captured import (
     Column,
@@ -179,7 +178,7 @@ def _with_state(generator: Any, state: Any) -> Any:
 
 def _torch_generator(device: str, state: Tensor) -> torch.Generator:
     if device != "cpu" and not torch.get_device_module(device).is_available():
-        raise ResumeError(f"the checkpoint holds a generator on {device}, which this machine lacks")
+        return torch.Generator().manual_seed(rng.seed_of(state))
     return _with_state(torch.Generator(device), state.clone())
 
 

@@ -68,6 +68,8 @@ def encode(captured: Captured, state: RunState) -> Encoded:
             "processes": [rest.encode(own, "") for own in captured.processes],
         },
     }
+    if captured.training_weights:
+        trees[STATE_FILE]["training"] = optimizers.encode(captured.training_weights, "training")
     if any(captured.globals):
         trees[GLOBALS_FILE] = variables.encode(captured.globals, "")
     tensors = {
@@ -136,6 +138,7 @@ def read(
         tree = _parse(checkpoint, STATE_FILE)
         rest = _load(checkpoint, _OTHER_TENSORS_FILE) | _load(checkpoint, COLUMNS_FILE)
         captured = Captured(processes=decode(tree["processes"], rest), globals=[{}])
+        captured.is_from_cpu = checkpoint.manifest["environment"].get("device") == "cpu"
         captured.weights = _decode_weights(checkpoint, rest)
         if GLOBALS_FILE in checkpoint.manifest["files"]:
             tensors = _load(checkpoint, GLOBAL_TENSORS_FILE)
@@ -144,6 +147,8 @@ def read(
             captured.owns_optimizers = optimizers == "copied"
             tensors = _load(checkpoint, _OPTIMIZER_FILE, copied=captured.owns_optimizers)
             captured.optimizers = decode(tree["optimizers"], tensors)
+            if "training" in tree:
+                captured.training_weights = decode(tree["training"], tensors)
         return captured
 
 

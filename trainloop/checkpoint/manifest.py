@@ -42,10 +42,11 @@ _SHAPE = {
     "files": {STATE_FILE: dict},
     "state": {
         **dict.fromkeys(["epoch", "step", "batch", "total_batches", "batches_per_step"], int),
-        **dict.fromkeys(["evaluated_step", "evaluations_since_record"], int),
+        **dict.fromkeys(["evaluated_step", "evaluations_since_record", "skipped_in_a_row"], int),
         **dict.fromkeys(["finished", "evaluation_cut", "epoch_exhausted", "stop_requested"], bool),
         "metrics": dict,
         "best": dict | None,
+        "weighing": dict | None,
         "record": _NUMBER | None,
     },
 }
@@ -99,6 +100,8 @@ def read(checkpoint: Path) -> Manifest:
         raise DamagedCheckpoint(f"{path} is damaged")
     if version == 1:
         manifest |= {"data": {}, "lacks": [], "changed_by_steps": {}}
+        if isinstance(manifest.get("state"), dict):
+            manifest["state"] |= {"skipped_in_a_row": 0, "weighing": None}
     if not _is_sound(manifest):
         raise DamagedCheckpoint(f"{path} is damaged")
     if version == 1:  # it recorded secrets like any other setting

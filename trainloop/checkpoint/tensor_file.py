@@ -55,10 +55,8 @@ class Snapshot:
         self._layout = self._layout_of(tensors)
         header, names = _lay_out(tensors)
         sizes = [tensors[name].nbytes for name in names]
-        self._image = mmap.mmap(-1, len(header) + sum(sizes), flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build
-            self._image.madvise(mmap.MADV_HUGEPAGE)
-        image = torch.frombuffer(self._image, dtype=torch.uint8)
+        is_from_gpu = any(tensor.is_cuda for tensor in tensors.values())
+        image, self._image = (_pinned if is_from_gpu else _pageable)(len(header) + sum(sizes))
         self._image[: len(header)] = header
         self.tensors = {
             name: piece.view(tensors[name].dtype).view(tensors[name].shape)
@@ -73,7 +71,24 @@ class Snapshot:
         return self._layout == self._layout_of(tensors)
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
+        """The copies from a GPU are complete only after `bulk.wait_for`."""
         bulk.copy((self.tensors[name], tensor) for name, tensor in tensors.items())
 
     def chunks(self) -> Iterator[memoryview]:
-        return _in_chunks(memoryview(self._image))
+        return _in_chunks(self._image)
+
+
+def _pageable(size: int) -> tuple[Tensor, memoryview]:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8), memoryview(memory)
+
+
+def _pinned(size: int) -> tuple[Tensor, memoryview]:
+    """A GPU fills this at full speed, and without a wait for each tensor."""
+    try:
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError:  # a machine may limit it, and a slower save is better than none
+        return _pageable(size)
+    return memory, memory.numpy().data

@@ -87,6 +87,7 @@ class CheckpointWriter:
             if name not in self._snapshots:
                 self._snapshots[name] = Snapshot(table)
             self._snapshots[name].fill(table)
+        bulk.wait_for(tensor for table in live.tensors.values() for tensor in table.values())
         tensors = {name: snapshot.tensors for name, snapshot in self._snapshots.items()}
         copied = live._replace(tensors=live.tensors | tensors)
         chunks = {name: snapshot.chunks() for name, snapshot in self._snapshots.items()}
@@ -195,4 +196,4 @@ def _check_finite(encoded: Encoded, places: list[tuple[str, str]], step: int) ->
         weight = encoded.tensors[file][name]
         # A sum is the quickest test, but finite weights can overflow it.
         if not (cmath.isfinite(weight.sum().item()) or weight.isfinite().all()):
-            raise Diverged(f"the weight {name} is not finite after step {step}")
+            raise Diverged.of(f"the weight {name} is not finite after step {step}")

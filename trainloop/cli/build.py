@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # How many leading arguments the Trainer passes to a section's callable.
 _PASSED_BY_TRAINER = {"optimizer": 1, "scheduler": 1, "trainer": 4}
-_LENGTH_NAMES = ("total_steps", "T_max", "num_training_steps")
 _SIMPLE_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "None": type(None)}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -33,10 +32,10 @@ def build_trainer(recipe: Recipe) -> "Trainer":
 
     from trainloop.parallel import processes
     from trainloop.rng import seed_everything
-    from trainloop.run import runtime
+    from trainloop.run import placement
 
     config = recipe.config
-    runtime.pick_device(config.device)
+    placement.pick_device(config)
     processes.join()  # before a DistributedSampler is built
     parts = {}
     for name in sorted(makers, key=SECTIONS.index):
@@ -151,7 +150,9 @@ def _check(
     if key == "loss_fn" and inspect.isfunction(target) and len(missing) == 2:
         return True  # the loss itself, not something that builds one
     if key == "scheduler":
-        missing = [name for name in missing if name not in _LENGTH_NAMES]
+        from trainloop.run.factories import LENGTH_NAME
+
+        missing = [name for name in missing if not LENGTH_NAME.search(name)]
     if key == "trainer":
         missing = [name for name in missing if name not in recipe.values]
     if missing and (not is_partial or key in _PASSED_BY_TRAINER):

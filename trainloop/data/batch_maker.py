@@ -111,4 +111,7 @@ def _gather(dataset: Any, keys: Any) -> list[torch.Tensor]:
     rows = np.array(keys, dtype=np.int64)
     rows[rows < 0] += len(dataset)
     index = torch.from_numpy(rows)
-    return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]
+    return [
+        tensor.index_select(0, index.to(tensor.device, non_blocking=tensor.is_cuda))
+        for tensor in dataset.tensors
+    ]

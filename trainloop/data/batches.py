@@ -5,35 +5,40 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from trainloop.errors import UsageError
 
-IGNORED_LABEL = -100
+# The keys, positions and attributes that lead from a batch to something in it.
+Path = tuple[str | int, ...]
+
 # Each step checks against these several times, and the check against Mapping alone is slow.
 _MAPPINGS = (dict, Mapping)
 _HOST = torch.device("cpu")
-# With class weights, these losses divide by the sum of the labels' weights and not by their count.
-_CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
+_MAX_DEPTH = 6
+# A longer list holds samples or numbers, and no batch's labels.
+_MAX_MEMBERS = 64
 
 
-def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """The same structure with `function` applied to each tensor."""
-    if isinstance(value, Tensor):
+def map_tensors(
+    value: Any, function: Callable[[Any], Any], is_whole: Callable[[Any], bool] | None = None
+) -> Any:
+    """The same structure with `function` applied to each tensor, and to whatever `is_whole`."""
+    if isinstance(value, Tensor) or (is_whole and is_whole(value)):
         return function(value)
     if isinstance(value, _MAPPINGS):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        mapped.update({key: map_tensors(item, function) for key, item in value.items()})
+        mapped.update({key: map_tensors(item, function, is_whole) for key, item in value.items()})
         return mapped
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
+        items = [map_tensors(item, function, is_whole) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            mapped_field = map_tensors(getattr(value, field.name), function)
+            mapped_field = map_tensors(getattr(value, field.name), function, is_whole)
             object.__setattr__(record, field.name, mapped_field)
         return record
     return value
@@ -42,74 +47,97 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     if device == _HOST:
         return batch
-    if hasattr(batch, "to") and not isinstance(batch, Tensor | Mapping):
-        return batch.to(device)  # a batch type of its own, such as a graph
-    return map_tensors(batch, lambda t: t.to(device, non_blocking=device.type == "cuda"))
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device, non_blocking=device.type == "cuda")
+        return value.to(device)
+
+    return map_tensors(batch, move, _moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    """Such as a graph, or a packed sequence, a part of which must stay on the host."""
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, _MAPPINGS)
+
+
+def members_of(value: Any) -> Mapping[Any, Any]:
+    """The entries of a mapping, the items of a sequence, or else an object's attributes."""
+    if isinstance(value, _MAPPINGS):
+        return value
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
+
+
+def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
+    if isinstance(value, Tensor):
+        return {path: value}
+    members = members_of(value)
+    found: dict[Path, Tensor] = {}
+    if len(path) < _MAX_DEPTH and len(members) <= _MAX_MEMBERS and not callable(value):
+        for key in members:
+            if isinstance(key, str | int):
+                found |= tensors_in(members[key], (*path, key))
+    return found
 
 
 def count_samples(batch: Any) -> int:
-    """The first dimension of the batch's first array, or else its length."""
-    if (array := _first_array(batch)) is not None:
-        return array.shape[0]
+    """As the batch states it, or else as its first member that holds any samples shows it."""
+    found = _count(batch, siblings=[], depth=0)
+    return count_items(batch) if found is None else found
+
+
+def _count(value: Any, siblings: list[Any], depth: int) -> int | None:
+    if getattr(value, "ndim", 0):
+        return value.shape[0]
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes[0])
+    if isinstance(value, (list, tuple)):
+        if _lists_samples(value, siblings):
+            return len(value)
+    elif not isinstance(value, _MAPPINGS) and (stated := _stated_count(value)):
+        return stated
+    members = list(members_of(value).values()) if depth < _MAX_DEPTH and not callable(value) else []
+    for member in members:
+        if (found := _count(member, members, depth + 1)) is not None:
+            return found
+    return None
+
+
+def _stated_count(value: Any) -> int | None:
+    """torch_geometric's batches have one of these attributes, and their length means another."""
+    for name in ("num_graphs", "batch_size"):
+        stated = getattr(value, name, None)
+        if isinstance(stated, int):
+            return stated
+    is_of_samples = hasattr(value, "__len__") and not hasattr(value, "keys")
+    return len(value) if is_of_samples and members_of(value) else None
+
+
+def _lists_samples(items: Any, siblings: list[Any]) -> bool:
+    """Whether it has an item for each sample, as for detection, and not for each input or view."""
+    columns = [one for one in siblings if isinstance(one, (list, tuple)) or getattr(one, "ndim", 0)]
+    if not items or {len(one) for one in columns} != {len(items)}:
+        return False
+    lists = [one for one in columns if isinstance(one, (list, tuple))]
+    # Inputs that are batched have one length. Samples are records, numbers, or differ in size.
+    lengths = {len(item) if getattr(item, "ndim", 0) else None for one in lists for item in one}
+    has_samples = None in lengths or len(lengths) > 1 or len(lists) < len(columns)
+    return len(columns) > 1 and has_samples
+
+
+def count_items(batch: Any) -> int:
+    """For a batch without arrays, such as one of texts."""
     if isinstance(batch, _MAPPINGS):
         batch = next(iter(batch.values()), ())
     return len(batch) if isinstance(batch, list | tuple) else 1
 
 
-def _first_array(value: Any) -> Any:
-    if getattr(value, "ndim", 0):
-        return value
-    items: Any = ()
-    if isinstance(value, (list, tuple)):
-        items = value
-    elif isinstance(value, _MAPPINGS):
-        items = value.values()
-    elif dataclasses.is_dataclass(value):
-        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    for item in items:
-        if (array := _first_array(item)) is not None:
-            return array
-    return None
-
-
 def is_pair(batch: Any) -> bool:
     return isinstance(batch, (list, tuple)) and len(batch) == 2
-
-
-def default_weight(model: Any, loss_fn: Any, batch: Any) -> float:
-    """The denominator of the batch's mean loss: its labelled tokens, or its samples."""
-    is_mapping, labels = isinstance(batch, _MAPPINGS), None
-    if is_mapping:
-        labels = batch.get("labels")
-    elif is_pair(batch):
-        labels = batch[1]
-    if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or labels.ndim == 0:
-        return count_samples(batch)
-    if is_mapping and labels.ndim > 1 and _is_causal(model):
-        labels = labels[..., 1:]  # the first is never predicted
-    # A partial has its options as keywords, and a module as attributes and buffers.
-    options = getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
-    ignored = options.get("ignore_index", IGNORED_LABEL)
-    class_weights = options.get("_buffers", options).get("weight")
-    if class_weights is None and labels.ndim == 1:  # NumPy would add 2% to a tiny model's step
-        listed = labels.tolist()
-        return len(listed) - listed.count(ignored)
-    values = labels.numpy(force=True)
-    counted = values != ignored
-    if class_weights is not None and _name_of(loss_fn) in _CLASS_WEIGHTED:
-        return float(class_weights.numpy(force=True)[values[counted]].sum())
-    return int(np.count_nonzero(counted))
-
-
-def _name_of(loss_fn: Any) -> str:
-    return getattr(getattr(loss_fn, "func", loss_fn), "__name__", type(loss_fn).__name__)
-
-
-def _is_causal(model: Any) -> bool:
-    """Whether this is, or wraps, one of transformers' left-to-right language models."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    classes = type(getattr(base, "_orig_mod", base)).__mro__
-    return any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in classes)
 
 
 def default_loss(model: Any, loss_fn: Any, batch: Any) -> Tensor:

@@ -113,7 +113,8 @@ class IndexedSource(Source):
     def _fetch(self, tasks: Iterator[Task], **overrides: Any) -> Generator[Any]:
         """The tasks' batches in order. `overrides` replace options of the user's loader."""
         if self.loader.num_workers == 0:
-            yield from map(self._maker.__getitem__, tasks)
+            for task in tasks:
+                yield workers.pinned(self._maker[task], self.loader)
             return
         self._feed.tasks = tasks
         options = {"persistent_workers": self.loader.persistent_workers, **overrides}
@@ -158,7 +159,7 @@ class IndexedSource(Source):
         if is_first_start and first:
             tasks += 2 * [Task(Position(), 0, first, "batch")]
         # In a worker, if the loader has any: a dataset may open files that must not be forked.
-        with self._undone():
+        with self.undone():
             self._start_epoch(0, PROBE_SEED)
             hashes = list(self._fetch(iter(tasks), num_workers=1, persistent_workers=False))
         same = list(map(operator.eq, hashes[::2], hashes[1::2]))

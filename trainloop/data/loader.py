@@ -42,7 +42,7 @@ class SeededLoader:
     prefetch_factor: int | None = None
     """How many batches each worker loads ahead."""
     pin_memory: bool = False
-    """Put the workers' batches in pinned memory."""
+    """Put the batches in pinned memory, from which a GPU copies them while it works."""
     timeout: float = 0
     """Seconds to wait for a worker's batch. 0 waits for ever."""
     worker_init_fn: Callable[[int], None] | None = None

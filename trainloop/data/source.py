@@ -1,9 +1,10 @@
 """The one interface through which the Trainer sees every kind of loader."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from trainloop import rng
@@ -147,7 +148,7 @@ class Source(ABC):
             return processes.size() * rounds
         try:
             return len(self.loader)
-        except (TypeError, NotImplementedError):
+        except Exception:  # Lightning's CombinedLoader has a length only once it has begun
             return None
 
     def steps_per_epoch(self, batches_per_step: int) -> int | None:
@@ -182,7 +183,7 @@ class Source(ABC):
         return self._settings
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
+    def undone(self) -> Iterator[None]:
         """Whatever is read in here leaves the pipeline as it was."""
         before = self._pipeline_state()
         try:
@@ -193,7 +194,7 @@ class Source(ABC):
 
     def _first_item(self) -> Any:
         """How an epoch would start under a fixed seed. None for a process with an empty shard."""
-        with self._undone():
+        with self.undone():
             self.pipeline.reseed_generators()
             with closing(self._items(Position(), 0, PROBE_SEED)) as items:
                 first = next(items, None)
@@ -259,7 +260,7 @@ class Source(ABC):
 
         def joined() -> Generator[Any]:
             with closing(items):
-                yield from chain(() if first is None else [first], items)
+                yield from itertools.chain(() if first is None else [first], items)
 
         return joined()
 
@@ -269,7 +270,7 @@ class Source(ABC):
         with closing(items):
             limit = self.step_limit * size - self._taken if self.step_limit else None
             yield from self._load(
-                self._into_windows(islice(items, limit), position, size), position
+                self._into_windows(itertools.islice(items, limit), position, size), position
             )
 
     def _into_windows(
@@ -279,7 +280,7 @@ class Source(ABC):
         rank, count, taken = processes.rank(), processes.size(), self._taken
         # With drop_last, only a full window counts as more to come.
         ahead = size if self.drop_last else 1
-        buffer = list(islice(items, size + ahead))
+        buffer = list(itertools.islice(items, size + ahead))
         while len(buffer) >= ahead:
             window, buffer = buffer[:size], buffer[size:]
             places = range(taken, taken + len(window))
@@ -291,7 +292,7 @@ class Source(ABC):
             numbers = [position.first_number + offset for offset in offsets]
             following = buffer[0] if len(buffer) >= ahead else None
             yield Window(own, numbers, len(window), following is None, window[-1], following)
-            buffer += islice(items, size + ahead - len(buffer))
+            buffer += itertools.islice(items, size + ahead - len(buffer))
 
     def why_empty(self, batches_per_step: int, epoch: int = 0) -> str:
         if epoch:
@@ -308,16 +309,27 @@ class Source(ABC):
             )
         return f"{problem}: its data is empty."
 
-    def one_pass(self) -> Generator[Window]:
-        """The same whole pass every time, as for an evaluation."""
+    def one_pass(self, max_batches: int | None = None) -> Generator[Window]:
+        """The same pass every time, as for an evaluation: the whole epoch, or its first batches."""
         # Keep a last window that has too few batches. The loader may still drop a short batch.
-        self.drop_last = False
-        with self._undone():
-            while not (window := self.take(Position(), processes.size())).is_last:
+        self.drop_last, limit = False, max_batches or math.inf
+        with self.undone():
+            for taken in itertools.count(processes.size(), processes.size()):
+                window = self.take(Position(), processes.size())
+                if taken >= limit:  # each process has at most one batch in a window
+                    wanted = sum(number < limit for number in window.numbers)
+                    own, numbers = window.batches[:wanted], window.numbers[:wanted]
+                    window = window._replace(batches=own, numbers=numbers, is_last=True)
                 yield window
-            yield window
+                if window.is_last:
+                    return
 
-    def preview(self) -> Iterator[Any]:
+    def starts_anew(self) -> bool:
+        """Whether a second pass begins as the first did. An iterator is used up by the test."""
+        first, again = self._first_item(), self._first_item()
+        return self._hash_of(first) == self._hash_of(again)
+
+    def preview(self) -> Generator[Any]:
         """The first epoch's batches, all on this process, sparing the caller's generators."""
         own = rng.PrivateGlobals(rng.SeedStream(self.seed, "preview"), 0)
         with closing(self._items(Position(), 0, self.seed)) as items:

@@ -212,11 +212,13 @@ class DatasetStream(StreamSource):
                 if isinstance(message, _Done):
                     if message.carried:
                         self.carried[message.worker] = message.carried
-                elif message.cursor is None:
-                    yield Item(message.batch, None)
+                    continue
+                batch = workers.pinned(message.batch, self.loader)
+                if message.cursor is None:
+                    yield Item(batch, None)
                 else:
                     cursors = cursors | {message.worker: message.cursor}
-                    yield Item(message.batch, {"last_worker": message.worker, "workers": cursors})
+                    yield Item(batch, {"last_worker": message.worker, "workers": cursors})
         finally:
             workers.stop(iterator)
 

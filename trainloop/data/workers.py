@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from trainloop.errors import STOP_SIGNALS
 
@@ -66,6 +67,12 @@ def on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     finally:
         torch.set_num_threads(threads)
+
+
+def pinned(batch: Any, options: Any) -> Any:
+    """What `pin_memory` asks for, where there is no worker whose `DataLoader` would do it."""
+    is_due = options.pin_memory and not options.num_workers and torch.cuda.is_available()
+    return pin_memory(batch) if is_due else batch
 
 
 def _unchanged(item: Any) -> Any:

@@ -7,8 +7,10 @@ import atexit
 import gc
 import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +24,8 @@ _failure_keys = itertools.count()
 _host_group: Any = None
 # Set by `join`, since each step asks for it several times.
 _size = 0
+# Whether the processes have left their last `sharing_failure` together, and with no error.
+_are_in_step = False
 
 
 def rank() -> int:
@@ -58,15 +62,27 @@ def join() -> None:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=own_rank, world_size=processes)
         atexit.register(_leave)
-    _host_group = dist.new_group(backend="gloo")
+    _host_group = dist.new_group(backend="gloo", timeout=_users_timeout())
+
+
+def _users_timeout() -> timedelta | None:
+    """That of `init_process_group`, which a new group does not inherit."""
+    world: Any = dist.group.WORLD
+    options = (getattr(world._get_backend(one), "options", None) for one in world._device_types)
+    return max((one._timeout for one in options if one), default=None)
 
 
 def _leave() -> None:
     global _host_group
     _host_group = None
     gc.collect()  # a group that is still referenced at exit can abort the process
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    # NCCL's teardown waits for the other processes, which may be waiting for this one.
+    if _are_in_step and not hasattr(sys, "last_value"):  # which an uncaught error sets
         dist.destroy_process_group()
+    else:
+        dist.distributed_c10d._abort_process_group()
 
 
 def total(values: Sequence[float]) -> Sequence[float]:
@@ -120,13 +136,16 @@ def on_main(function: Callable[[], T]) -> T:
 @contextmanager
 def sharing_failure() -> Iterator[None]:
     """When one process fails, the others see only a lost connection. Give them its error."""
+    global _are_in_step
     if size() == 1:
         yield
         return
     store = dist.distributed_c10d._get_default_store()
     key = f"trainloop/failure/{next(_failure_keys)}"
+    _are_in_step = False
     try:
         yield
+        _are_in_step = True
     except Interrupted:
         raise
     except BaseException as error:

@@ -42,6 +42,16 @@ class Replicas(Parallel):
         # Listed anew each time, since a step may replace a buffer.
         _copy_from_main(_buffers_of(self._with_buffers))
 
+    def split_gradients(self, parameters: list[Tensor]) -> None:
+        if not processes.is_main():
+            for parameter in parameters:
+                parameter.grad = None
+
+    def mean(self, own: Tensor, own_weight: float, total_weight: float) -> Tensor:
+        total = own.double() * own_weight
+        dist.all_reduce(total)
+        return total / (total_weight or 1)
+
     @torch.no_grad()
     def sum_gradients(self, parameters: list[Tensor]) -> None:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
@@ -87,11 +97,11 @@ def _copy_from_main(tensors: list[Tensor]) -> None:
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of tensors of one dtype, each to be sent as one message."""
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+    """Runs of tensors of one dtype and device, each to be sent as one message."""
+    for form in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
         bucket: list[Tensor] = []
         filled = 0
-        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+        for tensor in (tensor for tensor in tensors if (tensor.dtype, tensor.device) == form):
             if bucket and filled + tensor.nbytes > _BUCKET_BYTES:
                 yield bucket
                 bucket, filled = [], 0

@@ -32,6 +32,13 @@ class Parallel:
     def sum_gradients(self, parameters: list[Tensor]) -> None:
         """After an update's last backward pass, give every process the sum of all gradients."""
 
+    def split_gradients(self, parameters: list[Tensor]) -> None:
+        """Take back `sum_gradients`: leave gradients whose sum over the processes is these."""
+
+    def mean(self, own: Tensor, own_weight: float, total_weight: float) -> Tensor:
+        """The weighted mean of a number over the processes. The host does not wait for it."""
+        return own
+
     def share_buffers(self) -> None:
         """After a step, make the buffers of the prepared modules equal again."""
 

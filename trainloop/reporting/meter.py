@@ -7,6 +7,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainloop.errors import Diverged, UsageError
@@ -57,6 +58,13 @@ class Meter:
         self._queue.append((self._state.step + 1, "finite", name, number, 1))
         return number
 
+    def skip_step(self) -> None:
+        """Drop all that the step under way has logged, and count it as skipped."""
+        step = self._state.step + 1
+        self._queue = [entry for entry in self._queue if entry[0] != step]
+        if processes.is_main():
+            self._queue.append((step, "count", "skipped_steps", 1, 1))
+
     def count_step(self, samples: int) -> None:
         self._steps += 1
         self._samples += samples
@@ -65,15 +73,19 @@ class Meter:
 
     def settle(self) -> None:
         """Read the queued values of all processes into the means."""
-        own = [(step, use, name, float(value), w) for step, use, name, value, w in self._queue]
+        numbers = _read([value for _, _, _, value, _ in self._queue])
+        own = [(*entry[:3], one, entry[4]) for entry, one in zip(self._queue, numbers, strict=True)]
         self._queue.clear()
         entries = [entry for part in processes.gather(own) for entry in part]
         for step, use, name, value, weight in sorted(entries, key=itemgetter(0)):
             if use == "finite":
                 if not math.isfinite(value):
-                    raise Diverged(f"the {name} is {value} at step {step}")
+                    raise Diverged.of(f"the {name} is {value} at step {step}")
             elif use == "newest":
                 self.means["steps"][name] = [value, 1]
+            elif use == "count":
+                for group in ("steps", "epoch"):
+                    self.means[group][name] = [self.means[group].get(name, [0])[0] + value, 1]
             elif weight:
                 self._average(use, name, value, weight)
                 if use == "steps" and name not in _NOT_IN_EPOCH_MEANS:
@@ -127,12 +139,25 @@ def parse_means(saved: Any) -> Means:
     }
 
 
+def _read(values: list[Any]) -> list[float]:
+    """The host waits for the device once for each type of tensor, and not for each value."""
+    places: dict[Any, list[int]] = {}
+    for place, value in enumerate(values):
+        if isinstance(value, Tensor):
+            places.setdefault((value.device, value.dtype), []).append(place)
+    for group in places.values():
+        numbers = torch.stack([values[place] for place in group]).cpu().tolist()
+        for place, number in zip(group, numbers, strict=True):
+            values[place] = number
+    return list(map(float, values))
+
+
 def _unchanging(name: str, value: Any) -> Any:
     """The number, or its copy on its device, since the caller may go on changing the value."""
     if isinstance(value, (float, int)):
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.item() if value.is_cpu else value.detach().clone()
+        return value.item() if value.is_cpu else value.detach().reshape(()).clone()
     if getattr(value, "size", None) != 1:
         raise UsageError(f"{name!r} cannot be logged: it must be a single number")
     return value.item()

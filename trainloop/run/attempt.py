@@ -11,13 +11,13 @@ from trainloop.checkpoint import format, log_ends, writer
 from trainloop.checkpoint.writer import CheckpointWriter, Written
 from trainloop.config import TrainConfig
 from trainloop.data.source import Source
-from trainloop.errors import Diverged, Interrupted, SaveError
+from trainloop.errors import Interrupted, SaveError
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
-from trainloop.run import changes, messages, resume
+from trainloop.run import changes, format_1, messages, resume, schedule_free
 from trainloop.run.evaluation import EvaluationGuard
 from trainloop.run.lost_steps import LostSteps
 from trainloop.run.opening import Opening
@@ -52,7 +52,7 @@ class Attempt:
         self.tracking, self.parts = tracking, parts
         self._tracker = tracker = tracking.tracker
         self._opening, self._plan = opening, plan
-        self._config, self._signals, self._folder = opening.config, opening.signals, opening.folder
+        self.config, self._signals, self._folder = opening.config, opening.signals, opening.folder
         self._state, self._data, self._meter, self._logs = state, data, meter, logs
 
         # How the run differs from the checkpoint's, and what each manifest is to say of it.
@@ -67,7 +67,7 @@ class Attempt:
         self.evaluation_guard = EvaluationGuard(self._signals, self._folder, tracker, state, meter)
         self._checkpoint_writer = None
         if self._folder and processes.is_main():
-            self._checkpoint_writer = CheckpointWriter(self._folder, self._config)
+            self._checkpoint_writer = CheckpointWriter(self._folder, self.config)
         # The newest checkpoint on disk, and the save point of the last save that was started.
         self._newest: Written | None = None
         self._last_save_point: tuple[int, bool] | None = None
@@ -78,6 +78,11 @@ class Attempt:
         self._has_stepped = self._has_rehearsed = False
         self._owes_end_record = False
         self._overdue_batch = plan.overdue_batch
+        is_of_format_1 = checkpoint is not None and checkpoint.manifest["format"] == 1
+        self.old_weights = format_1.OldWeights(state) if is_of_format_1 else None
+        self.is_new_run = plan.is_first_start
+        is_new = self.is_new_run or "train.monitor" in self._comparison.changes
+        self.has_new_monitor = is_new and self.config.monitor is not None
 
     # Resuming.
 
@@ -97,19 +102,27 @@ class Attempt:
         """Put the state, the data and the folder back to where the checkpoint saw them."""
         state, data = self._state, self._data
         if saved:
+            self._start_optimizers()  # or their switch to training would move the restored weights
             self._tracker.keep(self._comparison.first_values)
             resume.restore(saved, self._comparison, self._tracker, state, data, self._meter)
             self.tracking.side_effects.load(saved.manifest["changed_by_steps"])
+        self._start_optimizers()
         self.tracking.begin_attempt()
         state.batches_per_step = self._plan.batches_per_step
-        state.finished = state.is_finished(self._config)
+        state.finished = state.is_finished(self.config)
         device = self._tracker.device.type
-        messages.say_opening(self._opening, self._plan, self._comparison, state, data, device)
+        messages.say_opening(
+            self._opening, self._plan, self._comparison, state, data, self.parts, device
+        )
         if not self.should_stop():
             resume.seek(data, state, self._signals, self._opening.request.allowed)
         processes.on_main(self._rewind_folder)
         self.progress.start(state.step)
         self._meter.restart_clock()
+
+    def _start_optimizers(self) -> None:
+        for optimizer in schedule_free.among(self.parts.optimizers.values()):
+            optimizer.train()
 
     def _rewind_folder(self) -> None:
         folder, state, checkpoint = self._folder, self._state, self._opening.checkpoint
@@ -153,22 +166,22 @@ class Attempt:
         self._state.stop_requested |= self._signals.agree()
 
     def should_stop(self) -> bool:
-        state, stop_at_step = self._state, self._config.stop_at_step
+        state, stop_at_step = self._state, self.config.stop_at_step
         is_paused = stop_at_step is not None and state.step >= stop_at_step
         return state.finished or is_paused or self._signals.reason is not None
 
     # Saving.
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, is_ending: bool = False) -> None:
         """Hand the state to the writer. It returns when training may change the state again."""
         state, signals = self._state, self._signals
         self._collect_save(wait=False)
         if self._folder is None or self._last_save_point == state.save_point:
             return
         suffix = "_unevaluated" if state.evaluation_cut else ""
-        if names := _names_due(state, self._config):
+        if names := _names_due(state, self.config):
             self._save(names, is_safety=False)
-        elif signals.reason or signals.is_safety_save_due or self._finds_gaps():
+        elif is_ending or signals.reason or signals.is_safety_save_due or self._finds_gaps():
             self._save([f"step_{state.step}{suffix}"], is_safety=True)
 
     def _finds_gaps(self) -> bool:
@@ -218,9 +231,10 @@ class Attempt:
         """
         self.tracking.settle_evaluation_data()
         captured, gaps = self._tracker.capture(
-            save_frozen=self._config.save_frozen,
+            save_frozen=self.config.save_frozen,
             is_main=processes.is_main(),
             copies=processes.size() > 1,  # to send them to the main process
+            scored=schedule_free.scored_copies(self.parts.optimizers.values()),
         )
         (own,) = captured.processes
         own["data"] = self._data.state_dict()
@@ -231,7 +245,7 @@ class Attempt:
         captured.globals = [variables for variables, _ in gathered]
         encoded = format.encode(captured, self._state)
         if self._folder and not self._has_rehearsed:
-            check_space(self._folder.path, self._config, self._state, self._plan, encoded.nbytes)
+            check_space(self._folder.path, self.config, self._state, self._plan, encoded.nbytes)
         self._has_rehearsed = True
         return encoded, {path: error for _, own in gathered for path, error in own.items()}
 
@@ -276,11 +290,6 @@ class Attempt:
     def close(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         """Ends every attempt that has begun, with the error that ended it, if any."""
         is_second_ctrl_c = kind is KeyboardInterrupt
-        if isinstance(error, Diverged):
-            error.add_note(
-                "Nothing from that step on was saved. Try a lower learning rate or "
-                "train.clip_grad_norm, with --allow-change or --restart."
-            )
         try:
             self.progress.close()
             if self._checkpoint_writer:

@@ -18,7 +18,9 @@ from trainloop.tracking.tracker import Tracker
 # The fields of TrainConfig that decide the result. Any other may change at a resume.
 _DECIDING_FIELDS = ("seed", "clip_grad_norm", "scheduler_interval", "precision", "monitor")
 # These decide it only if a metric is monitored.
-_MONITORING_FIELDS = ("monitor_mode", "patience", "eval_every_steps")
+_MONITORING_FIELDS = ("monitor_mode", "patience", "eval_every_steps", "eval_batches")
+# A resume may change these for the steps still to come.
+SKIPPING = ("train.skip_nonfinite", "train.skip_steps")
 _PATHS_SHOWN = 5
 _ORIGIN_NAMES = {"source": "the code of your classes", "eval_data": "the evaluation data"}
 
@@ -44,19 +46,32 @@ class Comparison(NamedTuple):
     # The clock readings and the ids of the run's first start, which it keeps.
     first_values: dict[str, Any]
     has_other_eval_data: bool
+    has_other_code: bool
+
+    @property
+    def may_change_loss(self) -> bool:
+        keys = [key for key in self.changes if not key.startswith(("optimizer", "scheduler"))]
+        return self.has_other_code or any(key not in SKIPPING for key in keys)
 
 
 def config_settings(config: TrainConfig, batches_per_step: int) -> dict[str, Any]:
     names = _DECIDING_FIELDS + (_MONITORING_FIELDS if config.monitor else ())
-    values = {f"train.{name}": getattr(config, name) for name in names}
-    return values | {"train.batches_per_step": batches_per_step}
+    values = {name: getattr(config, name) for name in names}
+    if config.monitor:
+        values["monitor_mode"] = config.best_mode
+    values["batches_per_step"] = batches_per_step
+    values["skip_nonfinite"] = config.skip_nonfinite
+    values["skip_steps"] = list(map(list, config.skip_steps))  # type: ignore[arg-type]
+    # Format 1 lacks these, so they are recorded only where they are set.
+    unset = [key for key in ("eval_batches", "skip_nonfinite", "skip_steps") if not values.get(key)]
+    return {f"train.{name}": value for name, value in values.items() if name not in unset}
 
 
 def compare(opening: Opening, now: Description, state: RunState, tracker: Tracker) -> Comparison:
     """Raises a ResumeError unless the run may go on from the opening's checkpoint."""
     checkpoint, allowed = opening.checkpoint, opening.request.allowed
     if checkpoint is None:
-        return Comparison({}, [], {}, has_other_eval_data=False)
+        return Comparison({}, [], {}, has_other_eval_data=False, has_other_code=False)
     _refuse_gaps(checkpoint, tracker, allowed)
     moved = in_both(differences(checkpoint.manifest["environment"], now.environment))
     edited = in_both(differences(checkpoint.manifest["origin"], now.origin))
@@ -66,6 +81,7 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
     first_values = tracker.own_values(changes, is_same_code="source" not in edited)
     first_values = {k: v for k, v in first_values.items() if not settings.is_allowed(k, allowed)}
     changes = {key: pair for key, pair in changes.items() if key not in first_values}
+    allowed = [*allowed, *_free_skipping(changes, checkpoint.manifest["state"]["step"])]
     if refused := {k: pair for k, pair in changes.items() if not settings.is_allowed(k, allowed)}:
         raise settings.refusal(checkpoint.path, refused)
 
@@ -84,10 +100,24 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
     if moved and not is_finished:
         listed = ", ".join(f"{key} {old} -> {new}" for key, (old, new) in moved.items())
         notes.append(f"Note: the batches are the same, but rounding may now differ ({listed}).")
+    if "cpu" in moved.get("device", ()) and not is_finished:
+        notes.append("Note: each kind of device draws other random numbers, as for dropout.")
     if opening.has_trained:
         notes.append("Note: the checkpoint replaces whatever was set on this Trainer since.")
     has_other_eval_data = any(key.startswith("eval_data") for key in edited | changes)
-    return Comparison(changes, notes, first_values, has_other_eval_data)
+    has_other_code = any(key.startswith(("source", "globals.")) for key in edited)
+    return Comparison(changes, notes, first_values, has_other_eval_data, has_other_code)
+
+
+def _free_skipping(changes: Changes, step: int) -> list[str]:
+    """Those of `SKIPPING` that need no permission: a step that is done cannot be skipped now."""
+
+    def done(spans: Any) -> list[tuple[int, int]]:
+        listed = [] if spans == settings.ABSENT else spans
+        return [(first, min(last, step)) for first, last in listed if first <= step]
+
+    before, now = map(done, changes.get("train.skip_steps", ([], [])))
+    return list(SKIPPING) if before == now else ["train.skip_nonfinite"]
 
 
 def _refuse_gaps(checkpoint: Checkpoint, tracker: Tracker, allowed: Collection[str]) -> None:
@@ -127,7 +157,7 @@ def _refuse_old_result(
     checkpoint: Checkpoint, changes: Changes, edited: Changes, allowed: Collection[str]
 ) -> None:
     """A finished run trains no further, so an edited experiment would get the unedited result."""
-    if changes.keys() - {"train.patience"}:
+    if changes.keys() - {"train.patience", *SKIPPING}:
         raise ResumeError(
             f"{checkpoint.path} is a finished run, so the new {', '.join(list(changes)[:3])} "
             "would have no effect. Make the run longer, resume from an earlier checkpoint, or "

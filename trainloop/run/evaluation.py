@@ -43,6 +43,12 @@ def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
                 layer.train(training)
 
 
+def switch_modes(modules: Iterable[nn.Module]) -> None:
+    """To eval mode and back."""
+    with eval_mode(modules):
+        pass
+
+
 class EvalSources:
     """A source for each evaluation loader. It can stay open, and keep its persistent workers."""
 

@@ -1,6 +1,7 @@
 """Builds the optimizer and the scheduler where the user has given a callable for them."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,20 @@ from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
-from trainloop.run.plan import Plan, schedule_length
-from trainloop.tracking.optimizers import set_groups
+from trainloop.run.plan import run_length
+from trainloop.tracking import code
+from trainloop.tracking.optimizers import is_optimizer, set_groups
+
+# What torch, transformers, timm and others call a schedule's length.
+LENGTH_NAME = re.compile(
+    r"total|training_steps|length|^(num_|n_|max_)?(step|iter|epoch|update)s?$|^T_max$|^t_initial$"
+)
+# A user's own callable may call it anything else too, but not one of these.
+_OTHER_NAME = re.compile(r"gamma|factor|rat(e|io)|lr|warm|step_size|milestones|decay$")
 
 
-def build_optimizer(optimizer: Optimizer | Callable[..., Optimizer], model: nn.Module) -> Optimizer:
-    if isinstance(optimizer, Optimizer):
+def build_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
+    if is_optimizer(optimizer):
         return optimizer
     if "model" in inspect.signature(optimizer).parameters:
         return optimizer(model=model)
@@ -49,16 +58,25 @@ class SchedulerFactory:
         if self._length_argument is None:
             return self._given(self._optimizer)
         batches_per_step = config.batches_per_step or processes.size()
-        return self._build_for(schedule_length(config, data, batches_per_step))
+        return self._build_for(self._length_of(config, data, batches_per_step))
 
-    def fit_to(self, plan: Plan, scheduler: Any) -> Any:
+    def fit_to(
+        self, config: TrainConfig, data: Source, batches_per_step: int, scheduler: Any
+    ) -> Any:
         """The scheduler to use in place of this one. One that the user has put there stays."""
-        is_ours = self._built is not None and scheduler is self._built
-        if not is_ours or plan.schedule_length == self._length:
+        if self._built is None or scheduler is not self._built:
+            return scheduler
+        if (length := self._length_of(config, data, batches_per_step)) == self._length:
             return scheduler
         added = self._optimizer.param_groups[len(self._untouched_groups) :]
         set_groups(self._optimizer, [dict(group) for group in (*self._untouched_groups, *added)])
-        return self._build_for(plan.schedule_length)
+        return self._build_for(length)
+
+    def _length_of(self, config: TrainConfig, data: Source, batches_per_step: int) -> int | None:
+        unit = config.scheduler_interval
+        if in_epochs := inspect.signature(self._given).parameters.get("t_in_epochs"):  # timm's
+            unit = "epoch" if in_epochs.default else "step"
+        return run_length(config, data, batches_per_step, unit)
 
     def _build_for(self, length: int | None) -> Any:
         assert self._length_argument is not None
@@ -77,7 +95,20 @@ def _find_length_argument(build: Callable[..., Any]) -> str | None:
     for parameter in list(inspect.signature(build).parameters.values())[1:]:
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not is_variadic:
+            _check_is_length(build, parameter.name)
             return parameter.name
         if parameter.name == "total_steps" and parameter.default is None:  # as in OneCycleLR
             return parameter.name
     return None
+
+
+def _check_is_length(build: Any, name: str) -> None:
+    build = getattr(build, "func", build)
+    if LENGTH_NAME.search(name) or (code.is_users(build) and not _OTHER_NAME.search(name)):
+        return
+    own = getattr(build, "__name__", type(build).__name__)
+    raise UsageError(
+        f"the scheduler {own} needs `{name}`, and trainloop supplies only the run's length. Give "
+        f"it a value, as in functools.partial({own}, {name}=...), or pass a function of "
+        "(optimizer, total_steps) that builds the scheduler."
+    )

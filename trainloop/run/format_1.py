@@ -1,7 +1,9 @@
 """The migration from checkpoint format 1, whose paths make sense only beside the live objects."""
 
 import copy
+import dataclasses
 from collections import deque
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
@@ -10,11 +12,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainloop import rng, secrets
+from trainloop.data import batches as batch_shapes
+from trainloop.data import weighing
 from trainloop.data.indexed import IndexedSource
 from trainloop.data.pipeline_state import PipelineState
 from trainloop.data.search import members_of
 from trainloop.data.source import Source
 from trainloop.errors import ResumeError
+from trainloop.reporting.console import say
+from trainloop.state import RunState
 from trainloop.tracking import arrays, kinds, settings
 from trainloop.tracking.captured import (
     ATTRIBUTE,
@@ -71,6 +77,56 @@ def _follow(roots: Any, path: str) -> Any:
     return value
 
 
+class OldWeights:
+    """Says once if the batches of a run from format 1 now have other weights than they had."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._has_spoken = state, False
+
+    def compare(
+        self, batches: list[Any], weights: list[float], model: Any, loss_fn: Any, is_scored: bool
+    ) -> None:
+        """`is_scored` says whether evaluations give this loss."""
+        if self._has_spoken:
+            return
+        old = (_old_weight(batch, model, loss_fn) for batch in batches)
+        changed = [pair for pair in zip(old, weights, strict=True) if pair[0] != pair[1]]
+        if weighing.is_sum(self._state.weighing):
+            change = "its loss is a sum, so batches now add up"
+            if is_scored:
+                change += ", and the best score so far is forgotten"
+                self._state.forget_scores()
+        elif changed:
+            change = "a batch that had the weight {:g} now has {:g}".format(*changed[0])
+        else:
+            return
+        self._has_spoken = True
+        say(
+            f"Note: this run's batches now have other weights: {change}. That changes updates of "
+            "several batches, and evaluation losses. To choose the weights, override loss_weight."
+        )
+
+
+def _old_weight(batch: Any, model: Any, loss_fn: Any) -> float:
+    is_mapping = isinstance(batch, Mapping)
+    labels = weighing.usual_labels(batch) if is_mapping or batch_shapes.is_pair(batch) else None
+    if labels is None:
+        return _first_length(batch) or batch_shapes.count_items(batch)
+    base = kinds.unwrapped(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    is_causal = any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(base).__mro__)
+    ignored, class_weights = weighing.options_of(loss_fn)
+    skips_first = is_causal and is_mapping and labels.ndim > 1
+    return weighing.count(labels, ignored, skips_first, class_weights)
+
+
+def _first_length(value: Any) -> int | None:
+    if getattr(value, "ndim", 0):
+        return len(value)
+    is_entered = isinstance(value, list | tuple | Mapping) or dataclasses.is_dataclass(value)
+    members = batch_shapes.members_of(value).values() if is_entered else ()
+    return next(filter(None, map(_first_length, members)), None)
+
+
 def per_process_view(own: dict[str, Any]) -> Edits:
     """Enough of the new form to tell on which attributes the processes disagreed."""
     edits: Edits = {Slot("trainer", ATTRIBUTE, key): one for key, one in own["trainer"].items()}
@@ -95,7 +151,9 @@ class Migration:
         for path, saved in captured.optimizers.items():
             if node := self._baseline.nodes.get(path):
                 self._optimizer(node, saved, copies=not captured.owns_optimizers)
-        return Captured(captured.weights, self._edits, [own], [{}]), own
+        return Captured(
+            captured.weights, optimizers=self._edits, processes=[own], globals=[{}]
+        ), own
 
     def _attributes(self, owner: str, saved: dict[str, Any]) -> None:
         for key, content in saved.items():

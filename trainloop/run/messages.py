@@ -1,7 +1,11 @@
 """The first and the last lines that an attempt prints."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
+from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.parallel import processes
 from trainloop.reporting.console import format_values, say
@@ -9,10 +13,17 @@ from trainloop.run.changes import Comparison
 from trainloop.run.opening import Opening
 from trainloop.run.plan import Plan
 from trainloop.state import RunState
+from trainloop.tracking.parts import Parts
 
 
 def say_opening(
-    opening: Opening, plan: Plan, comparison: Comparison, state: RunState, data: Source, device: str
+    opening: Opening,
+    plan: Plan,
+    comparison: Comparison,
+    state: RunState,
+    data: Source,
+    parts: Parts,
+    device: str,
 ) -> None:
     checkpoint, folder = opening.checkpoint, opening.folder
     if state.finished:
@@ -29,8 +40,23 @@ def say_opening(
     say(f"{updates} of {_size_of_update(plan, data)}, on {device}.")
     for key, (old, new) in comparison.changes.items():
         say(f"Changed: {key} {old} -> {new}")
-    for note in comparison.notes:
+    for note in (*comparison.notes, *_notes_on_arithmetic(opening.config, parts, device)):
         say(note)
+
+
+def _notes_on_arithmetic(config: TrainConfig, parts: Parts, device: str) -> Iterator[str]:
+    dtypes = {one.dtype for one in parts.parameters if one.requires_grad} - {torch.float32}
+    if names := " and ".join(sorted(str(one).removeprefix("torch.") for one in dtypes)):
+        note = f"Note: weights are trained in {names}, not in float32."
+        if any(one.itemsize < 4 for one in dtypes):
+            note += (
+                " Small updates then round to nothing. If that is not meant, call model.float()."
+            )
+        yield note
+    if config.deterministic and device == "mps":
+        yield "Note: some of MPS's kernels are not deterministic, so runs may differ in rounding."
+    if config.deterministic and str(config.compile).startswith("max-autotune"):
+        yield "Note: max-autotune picks kernels by timing, so runs may differ in rounding."
 
 
 def _size_of_update(plan: Plan, data: Source) -> str:

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from trainloop.checkpoint import files, format
 from trainloop.checkpoint.folder import Checkpoint, RunFolder, open_checkpoint
 from trainloop.checkpoint.history import is_restarted_job
@@ -57,7 +59,7 @@ class Opening(NamedTuple):
 
 @contextmanager
 def open_run(
-    config: TrainConfig, request: Request, has_trained: bool, is_torn: bool
+    config: TrainConfig, device: torch.device, request: Request, has_trained: bool, is_torn: bool
 ) -> Iterator[Opening]:
     """Afterwards the folder is free, and the process's handlers and switches are as they were."""
     if request.restart and has_trained:
@@ -67,7 +69,7 @@ def open_run(
     with ExitStack() as stack:
         stack.enter_context(processes.sharing_failure())
         stack.enter_context(signals.listening())
-        stack.enter_context(runtime.exact_arithmetic(config))
+        stack.enter_context(runtime.exact_arithmetic(config, device))
         if folder:
             processes.on_main(lambda: stack.enter_context(files.locked(folder.path)))
             _check_folder(folder.path)

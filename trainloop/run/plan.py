@@ -22,8 +22,6 @@ class Plan(NamedTuple):
     is_first_start: bool
     batches_per_step: int
     total_steps: int | None
-    # How often the scheduler will be stepped.
-    schedule_length: int | None
     # An epoch that gets past this batch looks endless.
     overdue_batch: float
     # What a resume compares of the config and the data.
@@ -46,7 +44,6 @@ def make_plan(opening: Opening, state: RunState, data: Source) -> Plan:
         is_first_start=earlier is None,
         batches_per_step=batches_per_step,
         total_steps=_total_steps(config, data, batches_per_step),
-        schedule_length=schedule_length(config, data, batches_per_step),
         overdue_batch=2 * data.length if data.length and not config.max_steps else math.inf,
         settings=settings,
     )
@@ -60,9 +57,10 @@ def _total_steps(config: TrainConfig, data: Source, batches_per_step: int) -> in
     return min(by_epochs, config.max_steps) if config.max_steps else by_epochs
 
 
-def schedule_length(config: TrainConfig, data: Source, batches_per_step: int) -> int | None:
+def run_length(config: TrainConfig, data: Source, batches_per_step: int, unit: str) -> int | None:
+    """The unit is "step" or "epoch"."""
     steps = _total_steps(config, data, batches_per_step)
-    if config.scheduler_interval == "step":
+    if unit == "step":
         return None if steps is None else max(1, steps)
     per_epoch = data.steps_per_epoch(batches_per_step)
     return math.ceil(steps / per_epoch) if steps and per_epoch else config.epochs

@@ -103,8 +103,10 @@ def restore(
         format_1.finish(tracker, saved.captured.optimizers, changed)
     meter.load(saved.means)
     state.load_json(copy.deepcopy(saved.manifest["state"]))
-    if any(key.startswith(("train.monitor", "eval_")) for key in changes):
+    if any(key.startswith(("train.monitor", "train.eval_batches", "eval_")) for key in changes):
         state.forget_scores()
+    if comparison.may_change_loss:
+        state.weighing = None
 
     reordering = [key for key in changes if _changes_order(key, data)]
     if reordering == ["loader.batch_size"] and not data.drop_last:

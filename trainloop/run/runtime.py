@@ -1,8 +1,9 @@
-"""The device, and the process-wide switches that decide the bits of a result."""
+"""The process-wide switches that decide the bits of a result."""
 
-import os
 import platform
-from collections.abc import Iterable, Iterator
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,31 +14,22 @@ from trainloop.bulk import count_cores
 from trainloop.config import TrainConfig
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
+from trainloop.reporting.console import say
 from trainloop.rng import keep_globals
 from trainloop.tracking import code
 
 _MAX_COMPILED_SHAPES = 256
-
-
-def pick_device(name: str) -> torch.device:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available() and processes.size() == 1,
-        "cpu": True,
-    }
-    choices = [kind for kind in present if present[kind]]
-    kind, _, index = (choices[0] if name == "auto" else name.lower()).partition(":")
-    if kind not in choices or (index and not index.isdigit()):
-        raise UsageError(f"train.device is {name!r}, but this machine has {', '.join(choices)}")
-    if kind != "cuda":
-        return torch.device(kind)
-    # cuBLAS reads this once, at its first call.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    number = int(index or os.getenv("LOCAL_RANK") or torch.cuda.current_device())
-    if number >= (count := torch.cuda.device_count()):
-        raise UsageError(f"train.device asks for GPU {number}, but this machine has {count}")
-    torch.cuda.set_device(number)
-    return torch.device("cuda", number)
+# How torch's errors and warnings name an operation that has no deterministic kernel.
+_NOT_DETERMINISTIC = re.compile(
+    r"(.+?) (does not have a deterministic|defaults to a non-deterministic)", re.DOTALL
+)
+_WAYS_ROUND = {
+    "nll_loss2d": 'Compute the loss with reduction="none" and take its mean yourself',
+    "adaptive_": "Pool with a fixed kernel, or leave out a pooling that keeps the size, as VGG's",
+    "ctc_loss": "Compute the loss on the CPU, from log_probs.cpu()",
+    "upsample_": 'Interpolate with mode="nearest"',
+    "reflection_pad": "Pad with zeros",
+}
 
 
 def describe(config: TrainConfig, device: torch.device, libraries: Iterable[str]) -> dict:
@@ -66,7 +58,7 @@ def adopt_thread_count(saved: int) -> None:
 
 
 @contextmanager
-def exact_arithmetic(config: TrainConfig) -> Iterator[None]:
+def exact_arithmetic(config: TrainConfig, device: torch.device) -> Iterator[None]:
     """Set the switches for a run, and leave the process as it was found."""
     with ExitStack() as stack:
 
@@ -74,7 +66,15 @@ def exact_arithmetic(config: TrainConfig) -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
+        if device.type == "cuda":  # each thread has a current GPU, and only that one is seeded
+            stack.enter_context(torch.cuda.device(device))
         stack.enter_context(keep_globals())
+        matmul = torch.backends.cuda.matmul
+        if config.precision == "tf32" and matmul.fp32_precision != "tf32":
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            # The older switch sets both, and torch refuses to go on where the two disagree.
+            stack.callback(setattr, matmul, "allow_tf32", False)
+            matmul.allow_tf32 = True
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if config.deterministic:
             stack.callback(
@@ -82,7 +82,8 @@ def exact_arithmetic(config: TrainConfig) -> Iterator[None]:
                 torch.are_deterministic_algorithms_enabled(),
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
-            torch.use_deterministic_algorithms(True)
+            torch.use_deterministic_algorithms(True, warn_only=config.deterministic == "warn")
+            switch(warnings, "showwarning", _noting_operations(warnings.showwarning))
             # Filling new tensors only shows bugs, and costs a pass over each.
             switch(torch.utils.deterministic, "fill_uninitialized_memory", False)
             switch(torch.backends.cudnn, "benchmark", False)
@@ -100,9 +101,28 @@ def exact_arithmetic(config: TrainConfig) -> Iterator[None]:
                 "a few sizes, or set train.deterministic=false to let shapes share a kernel."
             ) from error
         except RuntimeError as error:
-            if "use_deterministic_algorithms" not in str(error):
+            if not (match := _NOT_DETERMINISTIC.match(str(error))):
                 raise
             raise UsageError(
-                f"{str(error).split()[0]} has no deterministic kernel. Use another operation, or "
-                "set train.deterministic=false and accept that rounding differs between runs."
+                f"{match[1]} has no deterministic kernel. {_way_round(match[1])}, or set "
+                "train.deterministic=warn and accept that its rounding differs between runs."
             ) from error
+
+
+def _way_round(operation: str) -> str:
+    found = (way for word, way in _WAYS_ROUND.items() if word in operation)
+    return next(found, "Use another operation")
+
+
+def _noting_operations(show_other: Callable[..., None]) -> Callable[..., None]:
+    """A `showwarning` that names each operation without a deterministic kernel, once."""
+    named = set()
+
+    def show(message: Any, *args: Any, **kwargs: Any) -> None:
+        if not (match := _NOT_DETERMINISTIC.match(str(message))):
+            show_other(message, *args, **kwargs)
+        elif match[1] not in named:
+            named.add(match[1])
+            say(f"Note: {match[1]} is not deterministic, so rounding may differ between runs.")
+
+    return show

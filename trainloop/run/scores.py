@@ -21,24 +21,30 @@ class BatchOutput(NamedTuple):
 
 
 def keep(number: int, weight: float, values: Mapping[str, Any]) -> BatchOutput:
+    """On the host, so that a long evaluation does not fill the device."""
     return BatchOutput(number, weight, map_tensors(dict(values), _own_copy))
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
     # A slice such as logits[:, 0] would keep all of its base alive, and NumPy has no bfloat16.
     is_half = tensor.is_floating_point() and tensor.itemsize < 4
-    return tensor.detach().to(torch.float32 if is_half else tensor.dtype, copy=True)
+    return tensor.detach().to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
 
 
-def combine(own: list[BatchOutput]) -> dict[str, Any]:
-    """Single numbers become weighted means. All else is joined in the order of the batches."""
-    own = [output._replace(values=map_tensors(output.values, Tensor.cpu)) for output in own]
+def gather(own: list[BatchOutput]) -> list[BatchOutput]:
+    """Those of all processes, in the order of the batches."""
     outputs = [output for part in processes.gather(own) for output in part]
-    outputs.sort(key=lambda output: output.number)
+    return sorted(outputs, key=lambda output: output.number)
+
+
+def join(outputs: list[BatchOutput], are_sums: bool = False) -> dict[str, Any]:
+    """Single numbers become weighted means, or else add up. All else is joined by the sample."""
     by_name: dict[str, list[tuple[float, Any]]] = {}
     for output in outputs:
         for name, value in output.values.items():
             by_name.setdefault(name, []).append((output.weight, value))
+    if are_sums:
+        return {name: sum(float(v) for _, v in weighted) for name, weighted in by_name.items()}
     return {name: _join(weighted) for name, weighted in by_name.items()}
 
 
@@ -76,8 +82,14 @@ def as_numbers(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]
 
 
 def monitored(metrics: Mapping[str, float], monitor: str) -> float:
-    """The monitored metric's value. The logs call `loss` "eval/loss", so that name works too."""
-    name = monitor if monitor in metrics else monitor.removeprefix("eval/")
-    if name not in metrics:
+    if (name := find_monitored(metrics, monitor)) is None:
+        name = monitor.removeprefix("eval/")
         raise UsageError(f"train.monitor: there is no metric {name}. {suggest(name, metrics)}")
     return metrics[name]
+
+
+def find_monitored(metrics: Mapping[str, float], monitor: str) -> str | None:
+    """Its name among the metrics. The logs call `loss` "eval/loss", so that name works too."""
+    return next(
+        (name for name in (monitor, monitor.removeprefix("eval/")) if name in metrics), None
+    )

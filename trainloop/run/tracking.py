@@ -76,6 +76,6 @@ def describe_run(
     if config.monitor:  # the evaluation data then decides which checkpoint is the best
         settings, data = settings | eval_data, data | eval_values
     else:
-        origin |= eval_data | eval_values
+        origin |= eval_data | eval_values | {"eval_data.batches": config.eval_batches}
     environment = runtime.describe(config, tracker.device, tracker.baseline.libraries)
     return Description(settings | tracker.settings, data, origin, environment)

@@ -1,9 +1,9 @@
 """From losses to one update: weighting and scaling the losses, summing and clipping gradients."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.parallel.single import Parallel
+from trainloop.run import closures
+from trainloop.run.rollback import Rollback
 from trainloop.state import RunState
 from trainloop.tracking.optimizers import parameters_of
 
@@ -45,6 +47,14 @@ class LossScaler:
         vars(self).update(state)
 
 
+class Verdict(Enum):
+    STEP = auto()
+    # The weights stay, and the schedule moves on.
+    SKIP = auto()
+    # Both stay.
+    OVERFLOW = auto()
+
+
 class Update:
     """One step's bookkeeping on this process.
 
@@ -60,7 +70,10 @@ class Update:
         state: RunState,
         scaler: LossScaler | None,
         parallel: Parallel,
+        may_skip: bool,
+        rollback: Rollback | None,
     ) -> None:
+        """`rollback` is for a step that `may_skip`, or has a `scaler`."""
         self.batches, self._numbers = batches, numbers
         self._state, self._scaler, self._parallel = state, scaler, parallel
         # By each batch's id.
@@ -68,11 +81,17 @@ class Update:
         self.own_loss_weight = sum(loss_weights)
         # The processes add up their loss weights while the first forward pass runs.
         self._wait_for_total = processes.start_total([self.own_loss_weight])
-        self.overflowed = False
+        self._may_skip, self._rollback = may_skip, rollback
+        # Whether fp16's scale was too large, and whether nothing of this step is to be kept.
+        self.overflowed = self.is_skipped = False
         self.is_stepping = False
+        # Those that `optimizer_step` was called for.
+        self.optimizers: list[Optimizer] = []
         self._has_run_backward = False
-        # The optimizers whose gradients are summed and unscaled, and not yet discarded.
-        self._completed: set[Optimizer] = set()
+        # Each loss since gradients were last discarded, with its weight.
+        self._losses: list[tuple[Tensor | float, float]] = []
+        # By id, the parameters whose gradients are summed and unscaled, and not yet discarded.
+        self._completed: dict[int, Tensor] = {}
         self._is_drawing_equally = False
         self._optimizer_steps = 0
 
@@ -80,9 +99,16 @@ class Update:
         """None for a batch that a custom `train_step` has made itself."""
         return self._loss_weights.get(id(batch))
 
-    def mean_over_processes(self, own_mean: float) -> float:
-        (total,) = processes.total([own_mean * self.own_loss_weight])
-        return total / (self._wait_for_total()[0] or 1)
+    @property
+    def total_loss_weight(self) -> float:
+        return self._wait_for_total()[0]
+
+    def mean_over_processes(self, own_mean: Tensor | float, optimizer: Optimizer) -> Tensor:
+        """The loss that an optimizer's closure returns, on the device of its parameters."""
+        if not isinstance(own_mean, Tensor):
+            device = parameters_of(optimizer)[0].device
+            own_mean = torch.full((), own_mean, dtype=torch.float32, device=device)
+        return self._parallel.mean(own_mean, self.own_loss_weight, self.total_loss_weight).float()
 
     # Random numbers.
 
@@ -120,11 +146,14 @@ class Update:
 
     # Gradients.
 
-    def backward(self, loss: Tensor, loss_weight: float) -> None:
+    def backward(self, loss: Tensor, loss_weight: float, copy: Tensor | float) -> None:
+        """`copy` has the loss's value, and stays as it is."""
         self._has_run_backward = True
+        self._reopen_gradients()
         if not loss_weight:
             return
-        factor = loss_weight / self._wait_for_total()[0]
+        self._losses.append((copy, loss_weight))
+        factor = loss_weight / self.total_loss_weight
         if self._scaler:
             factor *= self._scaler.scale
         if factor != 1:
@@ -133,11 +162,12 @@ class Update:
 
     def complete_gradients(self, optimizer: Optimizer) -> None:
         """Sum the optimizer's gradients over the processes and unscale them, once."""
-        is_needed = self._scaler or self._parallel.exchanges_gradients
-        if not is_needed or optimizer in self._completed:
+        if not (self._scaler or self._parallel.exchanges_gradients):
             return
-        self._completed.add(optimizer)
-        parameters = parameters_of(optimizer)
+        parameters = [one for one in parameters_of(optimizer) if id(one) not in self._completed]
+        if not parameters:
+            return
+        self._completed |= {id(one): one for one in parameters}
         if not self._has_run_backward and _gradients(parameters):
             raise UsageError(
                 "call self.backward(loss), not loss.backward(): it scales the loss for fp16 and "
@@ -147,24 +177,67 @@ class Update:
         if self._scaler and (gradients := _gradients(parameters)):
             torch._foreach_mul_(gradients, 1 / self._scaler.scale)
 
-    def is_overflow(self, norm: Tensor | None) -> bool:
-        """Whether fp16's scale was too large. At a scale of 1, the run has diverged instead."""
-        if self._scaler is None or self._scaler.scale <= 1 or norm is None or norm.isfinite():
-            return False
-        self.overflowed = True
-        return True
-
-    def step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
-        self.is_stepping = True
-        if _needs_closure(type(optimizer).step):
-            optimizer.step(closure)
-        else:
-            optimizer.step()
-        self.is_stepping = False
+    def _reopen_gradients(self) -> None:
+        """Take back `complete_gradients`, so that a further backward pass can add to them."""
+        if not self._completed:
+            return
+        parameters, self._completed = list(self._completed.values()), {}
+        self._parallel.split_gradients(parameters)
+        if self._scaler and (gradients := _gradients(parameters)):
+            torch._foreach_mul_(gradients, self._scaler.scale)
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
-        clear_gradients(parameters_of(optimizer))
-        self._completed.discard(optimizer)
+        # Opacus, for one, keeps a gradient for each sample. torch's own method is only slower.
+        if getattr(type(optimizer), "zero_grad", None) is not Optimizer.zero_grad:
+            getattr(optimizer, "zero_grad", lambda: None)()
+        parameters = parameters_of(optimizer)
+        clear_gradients(parameters)
+        self._losses = []
+        for parameter in parameters if self._completed else ():
+            self._completed.pop(id(parameter), None)
+
+    # Stepping or skipping.
+
+    def judge(self, optimizer: Optimizer, norm: Tensor | None) -> Verdict:
+        """What to do with gradients of this norm. All processes reach the same verdict."""
+        self.optimizers.append(optimizer)
+        # At a scale of 1, the run has diverged instead.
+        may_overflow = self._scaler is not None and self._scaler.scale > 1
+        if not (may_overflow or self._may_skip):
+            return Verdict.STEP  # without a look, which would make the host wait for the device
+        if not self.is_skipped:
+            own_total = sum(loss for loss, _ in self._losses)
+            has_bad_loss = processes.total([not math.isfinite(own_total)])[0] > 0
+            if not has_bad_loss and (norm is None or norm.isfinite()):
+                return Verdict.STEP
+            self.overflowed = may_overflow
+            # An overflow in the backward pass alone has spoilt nothing but these gradients.
+            self.is_skipped = has_bad_loss or not may_overflow
+            if self.is_skipped and self._rollback:
+                self._rollback.keep_other_weights()
+        return Verdict.OVERFLOW if self.overflowed else Verdict.SKIP
+
+    def step(self, optimizer: Optimizer, reevaluate: closures.Closure) -> None:
+        def last_loss() -> Tensor:
+            shares = (loss * (weight / self.own_loss_weight) for loss, weight in self._losses)
+            return self.mean_over_processes(sum(shares), optimizer)
+
+        if self._rollback:
+            self._rollback.before_stepping(optimizer)
+        self.is_stepping = True
+        closures.step(optimizer, reevaluate, last_loss)
+        self.is_stepping = False
+
+    def finish(self) -> None:
+        """After `train_step`: take back a skipped step, and move the loss scale."""
+        if self.is_skipped and self._rollback:
+            self._rollback.undo()
+        if self._scaler:
+            self._scaler.update(self.overflowed)
+        if not self.overflowed:
+            self._state.skipped_in_a_row = (
+                self._state.skipped_in_a_row + 1 if self.is_skipped else 0
+            )
 
 
 def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
@@ -175,7 +248,10 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | Non
         return None
     # Not torch's `get_total_norm`. For mixed dtypes it adds in another order, so a run that an
     # earlier release began would continue to other bits.
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    norms = torch._foreach_norm(gradients)
+    if len({one.is_cpu for one in norms}) > 1:  # a layer is kept on the CPU
+        norms = tuple(one.cpu() for one in norms)
+    norm = torch.linalg.vector_norm(torch.stack(norms))
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         for parameter in parameters:
@@ -199,32 +275,3 @@ def _coalesced_gradient(parameter: Tensor) -> Tensor | None:
 def clear_gradients(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
-
-
-@cache
-def _needs_closure(step: Callable[..., Any]) -> bool:
-    """Whether an optimizer's `step` evaluates the loss itself, as that of LBFGS does."""
-    closure = inspect.signature(step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
-
-
-@contextmanager
-def forbid_direct_steps(
-    optimizers: Iterable[Optimizer], current_update: Callable[[], Update | None]
-) -> Iterator[None]:
-    """Make `optimizer.step()` an error inside a step, unless `Update.step` has called it."""
-
-    def check(*_: object) -> None:
-        update = current_update()
-        if update and not update.is_stepping:
-            raise UsageError(
-                "call self.optimizer_step(optimizer), not optimizer.step(): it also unscales, sums "
-                "over the processes, clips and steps the scheduler"
-            )
-
-    with ExitStack() as stack:
-        for optimizer in optimizers:
-            # A wrapper that skips Optimizer.__init__ can take no hooks.
-            if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-                stack.enter_context(optimizer.register_step_pre_hook(check))
-        yield

@@ -66,7 +66,7 @@ def copy_of(value: Any) -> Any:
 def overwrite(target: Any, content: Any) -> None:
     """In place, since optimizers and other attributes may refer to the same object."""
     if rng.is_generator(target):
-        rng.set_state(target, rng.get_state(content))
+        rng.continue_from(target, content)
     elif isinstance(target, np.ndarray):
         if target.shape != content.shape:
             target.resize(content.shape, refcheck=False)

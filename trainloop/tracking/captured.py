@@ -35,6 +35,8 @@ class Slot(NamedTuple):
 
 # What each slot that has changed holds now.
 Edits = dict[Slot, Any]
+# By a module's path, its `state_dict`.
+Weights = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,10 @@ class Filled:
 class Captured:
     """A run's state as plain values, tensors and the records above."""
 
-    # Equal on all processes, so only the main one's are saved. Weights are by their module's path.
-    weights: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Equal on all processes, so only the main one's are saved.
+    weights: Weights = field(default_factory=dict)
+    # Where a schedule-free optimizer trains other weights than those to use.
+    training_weights: Weights = field(default_factory=dict)
     optimizers: dict[Any, Any] = field(default_factory=dict)
     # Everything else: one entry if the processes agree on it, or else one for each.
     processes: list[dict[str, Any]] = field(default_factory=list)
@@ -91,6 +95,8 @@ class Captured:
     globals: list[Edits] = field(default_factory=list)
     # Whether the tensors in `optimizers` are copies that an optimizer may keep.
     owns_optimizers: bool = False
+    # Whether the run was on the CPU, where no tensor shows that it belongs on a device.
+    is_from_cpu: bool = False
 
     def of_process(self, rank: int) -> dict[str, Any]:
         return self.processes[rank % len(self.processes)]
@@ -177,6 +183,7 @@ def flatten(captured: Captured) -> dict[str, Any]:
     for rank, own in enumerate(captured.processes):
         visit(own, "", f"process{rank}." if rank else "")
     visit(captured.weights, "", "")
+    visit(captured.training_weights, "", "training.")
     visit(captured.optimizers, "", "")
     return leaves
 

@@ -3,7 +3,8 @@
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -226,6 +227,34 @@ def _names_in(code: CodeType) -> _Names:
             for own, more in zip(found, _names_in(inner), strict=True):
                 own.update(more)
     return found
+
+
+def names_in_use(own: Code) -> Callable[[str], bool]:
+    """Tells whether the user's code may read an attribute or a global of some name.
+
+    That is `own` with its constructors, and whatever has called this function.
+    """
+    functions = [one for cls in own.definitions for _, one in _functions_of(cls, True)]
+    found = own.reads.union(*(_loads_in(function.__code__) for function in functions))
+    # A script may call a method itself, but its texts and globals are about other things.
+    for frame, _ in traceback.walk_stack(None):
+        if is_users_package(frame.f_globals.get("__name__", "").partition(".")[0]):
+            found |= _loads_in(frame.f_code) - _names_in(frame.f_code).globals
+    return found.__contains__
+
+
+def calls_super(method: Any) -> bool:
+    """Whether it may call the method that it overrides."""
+    function = inspect.unwrap(getattr(method, "__func__", method))
+    return not isinstance(function, FunctionType) or function.__name__ in _loads_in(
+        function.__code__
+    )
+
+
+def _loads_in(code: CodeType) -> set[str]:
+    loads = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "LOAD_NAME")
+    own = {one.argval for one in dis.get_instructions(code) if one.opname in loads}
+    return own.union(*(_loads_in(one) for one in code.co_consts if isinstance(one, CodeType)))
 
 
 def _constants(values: Iterable[Any]) -> Iterator[Any]:

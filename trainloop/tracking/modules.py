@@ -1,7 +1,7 @@
 """A module's weights under plain names, whatever wraps or compiles it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from trainloop import bulk
 from trainloop.errors import ResumeError
 from trainloop.hashing import content_hash, is_wrapper
-from trainloop.tracking.captured import FROZEN, Placeholder, Reference
+from trainloop.tracking.captured import FROZEN, Placeholder, Reference, Weights
 from trainloop.tracking.nodes import Node, Zone
 
 
@@ -37,9 +37,12 @@ def _with_inner_tensors(weights: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def capture(holders: dict[Node, Any], save_frozen: bool) -> dict[str, dict[str, Any]]:
-    """The `state_dict` of each module among these, by its path."""
-    found: dict[str, Any] = {}
+def capture(
+    holders: dict[Node, Any], save_frozen: bool, scored: Mapping[int, Tensor]
+) -> tuple[Weights, Weights]:
+    """The `state_dict` of each module among these, and the entries that `scored` has replaced."""
+    found: Weights = {}
+    replaced: Weights = {}
     stored: dict[int, str] = {}
     untouched = {} if save_frozen else _untouched_frozen(holders)
     for node, module in holders.items():
@@ -54,13 +57,16 @@ def capture(holders: dict[Node, Any], save_frozen: bool) -> dict[str, dict[str, 
                 own[name] = Reference(stored[id(value)])
             elif id(value) in untouched:
                 own[name] = Placeholder(FROZEN, untouched[id(value)])
+            elif id(value) in scored:
+                own[name] = scored[id(value)]
+                replaced.setdefault(node.name, {})[name] = value.detach()
             else:
                 own[name] = value.detach() if isinstance(value, Tensor) else value
         # Only now, so that weights tied within one module are stored under each of their names.
         stored |= {
             id(w): f"{node.name}.{n}" for n, w in state.items() if isinstance(w, nn.Parameter)
         }
-    return found
+    return found, replaced
 
 
 def _untouched_frozen(holders: dict[Node, Any]) -> dict[int, str]:

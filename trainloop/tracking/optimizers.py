@@ -21,6 +21,13 @@ _NO_SETTINGS = {"last_epoch", "_step_count", "_last_lr", "base_lrs", "_scheduler
 _IN_GROUP = re.compile(r"(.+)\.param_groups(?:\.(\d+)(?:\.([^.]+).*)?)?")
 
 
+def is_optimizer(value: Any) -> bool:
+    """One of torch's, or a wrapper that acts as one without being a subclass."""
+    return isinstance(value, Optimizer) or (
+        hasattr(type(value), "step") and hasattr(value, "param_groups")
+    )
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainloop.tracking.kinds import Kind
 from trainloop.tracking.nodes import Zone
-from trainloop.tracking.optimizers import parameters_of
+from trainloop.tracking.optimizers import is_optimizer, parameters_of
 from trainloop.tracking.walk import Walk
 
 
@@ -23,7 +22,8 @@ class Parts:
     def __init__(self, walk: Walk) -> None:
         nodes = [node for node in walk.nodes.values() if node.zone is not Zone.LOADER]
         modules = [node for node in nodes if node.kind is Kind.MODULE and not node.is_layer]
-        optimizers = [node for node in nodes if node.kind is Kind.OPTIMIZER]
+        may_step = (Kind.OPTIMIZER, Kind.OBJECT)
+        optimizers = [node for node in nodes if node.kind in may_step and is_optimizer(node.value)]
         loose = [
             node
             for node in nodes
@@ -31,9 +31,11 @@ class Parts:
         ]
         self.modules = {node.name.removeprefix("trainer."): node.value for node in modules}
         # One that a helper holds is that helper's to step.
-        self.optimizers = [node.value for node in optimizers if node.is_direct]
-        self._all_optimizers = [node.value for node in optimizers]
-        self._loose_parameters = [node.value for node in loose]
+        self.optimizers = {
+            node.name.removeprefix("trainer."): node.value for node in optimizers if node.is_direct
+        }
+        self.all_optimizers = [node.value for node in optimizers]
+        self.loose_parameters = [node.value for node in loose]
         # What is trained, and whatever leads to it. The data may hold these, but they are not data.
         trained = [node for node in nodes if node.zone is Zone.WEIGHTS] + optimizers + loose
         self.ids = {id(one.value) for node in trained for one in node.line()}
@@ -41,10 +43,15 @@ class Parts:
     @cached_property
     def parameters(self) -> list[Tensor]:
         in_modules = [one for module in self.modules.values() for one in module.parameters()]
-        return _distinct([*in_modules, *self._loose_parameters, *self._optimized()])
+        return _distinct([*in_modules, *self.loose_parameters, *self._optimized()])
+
+    @cached_property
+    def layers_with_buffers(self) -> list[nn.Module]:
+        layers = _distinct(layer for module in self.modules.values() for layer in module.modules())
+        return [layer for layer in layers if len(layer._buffers)]
 
     def _optimized(self) -> list[Tensor]:
-        return [one for optimizer in self._all_optimizers for one in parameters_of(optimizer)]
+        return [one for optimizer in self.all_optimizers for one in parameters_of(optimizer)]
 
     def trained_tensors(self) -> list[Tensor]:
         """Those that must be finite. Any other may hold -inf on purpose, as a mask does."""
@@ -55,18 +62,6 @@ class Parts:
                 tensors += [buffers.get("running_mean"), buffers.get("running_var")]
         tensors = [one for one in tensors if one is not None and not is_lazy(one)]
         return [one._values() if one.is_sparse else one for one in tensors]
-
-    def move_to(self, device: torch.device) -> None:
-        for module in self.modules.values():
-            module.to(device)
-        for parameter in self._loose_parameters:
-            parameter.data = parameter.data.to(device)
-        # Adagrad makes its state when it is built. A step count has no dimension, and stays.
-        for optimizer in self._all_optimizers:
-            for parameter, state in vars(optimizer).get("state", {}).items():
-                if isinstance(parameter, Tensor) and isinstance(state, dict):
-                    moving = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.ndim}
-                    state.update({key: one.to(parameter.device) for key, one in moving.items()})
 
 
 def _distinct(objects: Iterable[Any]) -> list[Any]:

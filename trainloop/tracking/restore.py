@@ -11,7 +11,7 @@ from trainloop.errors import ResumeError
 from trainloop.tracking.baseline import Baseline
 from trainloop.tracking.captured import ENTRY, WHOLE, Edits, Slot
 from trainloop.tracking.kinds import Kind
-from trainloop.tracking.nodes import Change
+from trainloop.tracking.nodes import Change, Node
 from trainloop.tracking.unpacking import Missing, Unpacker
 
 
@@ -65,14 +65,20 @@ class Restore:
         """Sees each value before it is put into its slot."""
 
     @torch.no_grad()
-    def apply(self, edits: Edits, may_keep_tensors: bool = False) -> None:
-        """`may_keep_tensors` says that those in `edits` are copies which nothing else uses."""
+    def apply(
+        self, edits: Edits, may_keep_tensors: bool = False, is_from_cpu: bool = False
+    ) -> None:
+        """`may_keep_tensors` says that those in `edits` are copies which nothing else uses.
+
+        After a run on the CPU, a tensor goes to the device unless its slot starts with a CPU one.
+        """
         baseline, unpacker = self._baseline, self.unpacker
         unpacker.may_keep_tensors = may_keep_tensors
         for slot, saved in edits.items():
             node = baseline.nodes.get(slot.owner)
             is_spared = self._is_spared(slot) or baseline.is_left_out(str(slot))
             is_rows = slot.part == WHOLE and slot.owner in baseline.rows.lists
+            unpacker.moves_host_tensors = is_from_cpu and _may_be_on_device(node, slot)
             try:  # even for a slot that is spared, since a later one may refer to its value
                 key = unpacker.unpack(slot.key) if slot.part == ENTRY else slot.key
                 if is_rows:
@@ -96,6 +102,11 @@ class Restore:
             else:
                 self._adjust(slot, value)
                 baseline.put(node, slot._replace(key=key), value)
+
+
+def _may_be_on_device(node: Node | None, slot: Slot) -> bool:
+    start = node.children.get(slot) if node else None
+    return not (start and isinstance(start.value, Tensor) and start.value.is_cpu)
 
 
 def cannot_go_back(paths: list[str]) -> ResumeError:

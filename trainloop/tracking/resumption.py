@@ -104,10 +104,11 @@ class Resumption(Restore):
             path: [dict(group) for group in scheduler.optimizer.param_groups]
             for path, scheduler in self._replayed.items()
         }
-        self.apply(own)
+        self.apply(own, is_from_cpu=captured.is_from_cpu)
         for path, saved in captured.weights.items():
             if isinstance(module := getattr(baseline.nodes.get(path), "value", None), nn.Module):
                 partly = self._to_train and self._is_touched(path)
+                saved = saved | captured.training_weights.get(path, {})
                 modules.restore(module, saved, path, partly, baseline.is_left_out)
         if not self._to_train:
             return

@@ -85,6 +85,14 @@ class Roots(kinds.View):
         walk.add_root("trainer", self, Zone.TRAINER)
         return Parts(walk)
 
+    def leaves(self) -> dict[str, Any]:
+        return {"self": self.trainer, "state": self.trainer.state, "config": self.trainer.config}
+
+    def bookmark(self) -> Baseline:
+        """The attributes and globals as they are now, with those that are `transient`."""
+        roots, scope = [("trainer", self, Zone.TRAINER)], Scope(stops_at=self.is_ignored)
+        return Baseline(roots, scope, TO_UNDO, self.leaves(), is_variable_data)
+
 
 def _path_of(dotted_name: str) -> str:
     attribute, dot, rest = dotted_name.partition(".")
@@ -121,7 +129,7 @@ class Tracker:
             [("trainer", roots, Zone.TRAINER), ("rng", trainer.state.rng.generators, Zone.TRAINER)],
             roots.scope([curriculum.baseline for curriculum in curricula]),
             _FOR_SAVING,
-            leaves={"self": trainer, "state": trainer.state, "config": trainer.config},
+            leaves=roots.leaves(),
             variables=is_variable_data,
         )
         for curriculum in curricula:
@@ -199,7 +207,12 @@ class Tracker:
 
     @bulk.collector_paused()
     def capture(
-        self, *, save_frozen: bool = True, is_main: bool = True, copies: bool = False
+        self,
+        *,
+        save_frozen: bool = True,
+        is_main: bool = True,
+        copies: bool = False,
+        scored: Mapping[int, Tensor] | None = None,
     ) -> Found:
         """This process's state. It refers to the live tensors, so copy it before training goes on.
 
@@ -207,6 +220,7 @@ class Tracker:
             save_frozen: False gives only the hash of a frozen weight that is as it started.
             is_main: False leaves out weights and optimizers, which all processes share.
             copies: Copy everything except weights and optimizers to the host.
+            scored: By a parameter's id, the weight to use, where training has another.
         """
         capture = Capture(self.baseline, copies)
         packer, captured = capture.packer, Captured()
@@ -220,7 +234,9 @@ class Tracker:
         if is_main:
             with packer.for_optimizers(self.device):
                 captured.optimizers = capture.edits(OPTIMIZERS)
-            captured.weights = modules.capture(capture.holders, save_frozen)
+            captured.weights, captured.training_weights = modules.capture(
+                capture.holders, save_frozen, scored or {}
+            )
         captured.globals = [capture.edits(GLOBALS)]
         set_up.pass_over_globals(capture.gaps, captured.globals[0], self.baseline.code.set_together)
         self._written_globals.update(map(str, captured.globals[0]))

@@ -45,6 +45,8 @@ class Unpacker:
         self._made_rows: dict[str, list[Any]] = {}
         # Whether the tensors in the records are copies already, which nothing else uses.
         self.may_keep_tensors = False
+        # Whether single tensors that were on the host go to the device. Long lists of them stay.
+        self.moves_host_tensors = False
         self._by_hash: list[tuple[Any, Any]] = []
 
     def unpack(self, saved: Any) -> Any:
@@ -149,7 +151,7 @@ class Unpacker:
         if saved.kind == COPY:
             return arrays.copy_of(content)
         # A copy, since a mapped tensor's alignment can change the bits of a product.
-        device = self._device if saved.kind == DEVICE_TENSOR else "cpu"
+        device = self._device if saved.kind == DEVICE_TENSOR or self.moves_host_tensors else "cpu"
         return content.to(device, copy=not self.may_keep_tensors)
 
     def _empty(self, saved: Made, cls: Any) -> Any:
