@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,8 @@ from trainloop.testing import assert_resumes_exactly
 multiprocessing.set_start_method("fork", force=True)
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+# With a GPU, every run that does not name its device is on that.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
@@ -33,6 +35,17 @@ DEVICES = [
         "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS")
     ),
 ]
+
+
+def mock_hub_kernels(patch=setattr):
+    """On CUDA, transformers binds kernels from its hub. These are the layers' own code instead."""
+    layers = pytest.importorskip("kernels._internals.layer.layer")
+
+    @cache
+    def kernel_for(repository, layer):
+        return type(layer.__name__, (nn.Module,), {"forward": layer.forward})
+
+    patch(layers, "_get_layer_memoize", kernel_for)
 
 
 def noise():
@@ -78,7 +91,7 @@ def build(
         model(),
         optimizer or partial(torch.optim.AdamW, lr=0.01),
         SeededLoader(Augmented(), 4) if loader is None else loader,
-        TrainConfig(**{"epochs": 3, "device": "cpu", "log_every_steps": 2} | config),
+        TrainConfig(**{"epochs": 3, "device": DEVICE, "log_every_steps": 2} | config),
         scheduler=scheduler,
         eval_loader=eval_loader,
         loss_fn=loss_fn,
@@ -170,6 +183,8 @@ def python(*arguments, env=None, timeout=240):
 
 def in_fork(job):
     """What `job` returns or raises in a copy of this process, whose globals die with it."""
+    if DEVICE == "cuda":
+        pytest.skip("CUDA does not survive a fork")
     ours, theirs = multiprocessing.Pipe()
 
     def child():

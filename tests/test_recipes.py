@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import DEVICES, ROOT, assert_exact, python, rows
+from tests.support import DEVICE, DEVICES, ROOT, assert_exact, mock_hub_kernels, python, rows
 from trainloop import UsageError
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
@@ -20,30 +20,34 @@ SMOKE = ROOT / "recipes/mrpc_smoke"
 @pytest.fixture(autouse=True)
 def _recipes_importable(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "recipes")
+    if DEVICE == "cuda":
+        mock_hub_kernels(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")
 def tiny_bert(tmp_path_factory):
+    return write_tiny_bert(tmp_path_factory.mktemp("bert"))
+
+
+def write_tiny_bert(folder):
     transformers = pytest.importorskip("transformers")
-    folder = tmp_path_factory.mktemp("bert")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     words += sorted(set((SMOKE / "train.tsv").read_text().lower().split()))
     transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
-    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertModel(config).bfloat16().save_pretrained(folder)
     return folder
 
 
-def shortened(name, request):
+def shortened(name, bert):
     if name == "gan":
         return ["loader.dataset.size=50", "loader.batch_size=16", "train.epochs=3"]
     if name == "pretrain_gpt":
         Path("text").write_text("größe, " * 4 + (SMOKE / "dev.tsv").read_text()[:300], "utf-8")
         small = ["data.context=16", "loader.batch_size=7", "model.width=8", "model.layers=1"]
         return ["data.path=text", "train.max_steps=8", *small]
-    model = f"model.name={request.getfixturevalue('tiny_bert')}"
-    return [str(ROOT / "configs/mrpc_smoke.yaml"), model, "data.train_size=20"]
+    return [str(ROOT / "configs/mrpc_smoke.yaml"), f"model.name={bert}", "data.train_size=20"]
 
 
 def trainer_for(name, *changes):
@@ -53,8 +57,12 @@ def trainer_for(name, *changes):
 @pytest.mark.parametrize("device", DEVICES[:2])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("name", ["gan", "pretrain_gpt", "mrpc_bert"])
-def test_each_recipe_resumes_from_every_step(name, precision, device, request):
-    changes = [*shortened(name, request), f"train.precision={precision}", f"train.device={device}"]
+def test_each_recipe_resumes_from_every_step(name, precision, device, tiny_bert):
+    changes = [
+        *shortened(name, tiny_bert),
+        f"train.precision={precision}",
+        f"train.device={device}",
+    ]
     assert_exact(lambda: trainer_for(name, *changes))
 
 
@@ -87,15 +95,16 @@ def test_the_gpt_learns_and_writes_samples():
     assert b"sample/text_summary" in next(Path("ckpt/tensorboard").iterdir()).read_bytes()
 
 
-def test_the_exported_bert_predicts_the_same_in_transformers(request, tiny_bert):
+def test_the_exported_bert_predicts_the_same_in_transformers(tiny_bert):
     from transformers import AutoModelForSequenceClassification
 
-    trainer = trainer_for("mrpc_bert", *shortened("mrpc_bert", request), "train.device=cpu")
+    trainer = trainer_for("mrpc_bert", *shortened("mrpc_bert", tiny_bert), "train.device=cpu")
     assert {"loss", "accuracy", "f1"} == trainer.fit().metrics.keys()
+    assert trainer.model.dtype is torch.float32  # although the file has bfloat16
     assert main(["export", "ckpt/latest", "out/"]) == 0
     Path("out/config.json").write_bytes((tiny_bert / "config.json").read_bytes())
     loaded, batch = (
-        AutoModelForSequenceClassification.from_pretrained("out"),
+        AutoModelForSequenceClassification.from_pretrained("out", dtype=torch.float32),
         next(iter(trainer.loader)),
     )
     assert torch.equal(loaded(**batch).logits, trainer.model.eval()(**batch).logits)

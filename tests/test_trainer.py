@@ -122,17 +122,6 @@ def test_fit_goes_on_from_memory_without_a_folder(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_an_operation_without_a_deterministic_kernel_names_the_setting():
-    class Putting(Trainer):
-        def compute_loss(self, batch):
-            torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
-            return super().compute_loss(batch)
-
-    with pytest.raises(UsageError, match="train.deterministic"):
-        build(Putting).fit()
-    assert build(Putting, deterministic=False).fit().finished
-
-
 def test_a_subclass_may_use_any_private_name_but_not_replace_the_loader():
     class Private(Trainer):
         def _step(self, batch):

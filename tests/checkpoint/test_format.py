@@ -7,14 +7,18 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from tests.checkpoint.released_runs import PROGRAMS, TWO_PROCESSES, library_version
 from tests.data.sources import SOURCES
-from tests.support import ROOT, Recording, build_full, checkpoints, rows
+from tests.support import DEVICE, ROOT, Recording, build_full, checkpoints, rows
 from tests.tracking.test_tracker import Hoarding
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Length of")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Length of"),
+    pytest.mark.skipif(DEVICE == "cuda", reason="the released runs drew their numbers on the CPU"),
+]
 FORMAT_1 = ROOT / "tests/fixtures/format_1"
 
 
@@ -72,6 +76,18 @@ def test_what_was_set_aside():
     unpack("aside")
     assert_restored("aside", released()["aside"], "ckpt/aside/1/step_5")
     assert_continues("aside", released()["aside"])
+
+
+def test_a_run_says_so_if_its_batches_now_have_other_weights(capsys):
+    unpack("best")
+    PROGRAMS["best"](checkpoint_dir=None).fit("ckpt")
+    assert "other weights" not in capsys.readouterr().out
+    for loss_fn, change in (
+        (lambda scores, labels: F.cross_entropy(scores, labels, reduction="sum"), "is a sum"),
+        (lambda scores, labels: F.cross_entropy(scores, labels, ignore_index=0), "the weight 4"),
+    ):
+        PROGRAMS["best"](loss_fn=loss_fn, checkpoint_dir=None).fit("ckpt", allow_change="loss_fn")
+        assert capsys.readouterr().out.count(change) == 1
 
 
 def test_an_evaluation_that_was_cut_short_is_run_again():

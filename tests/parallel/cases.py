@@ -23,12 +23,14 @@ from tests.checkpoint import test_format
 from tests.checkpoint.released_runs import TWO_PROCESSES
 from tests.data import sources
 from tests.run.test_evaluation import Scoring
+from tests.run.test_optimizers import OPTIMIZERS
 from tests.run.test_update import token_loss, tokens
 from tests.support import (
     ROOT,
     Augmented,
     Recording,
     build,
+    mock_hub_kernels,
     network,
     noise,
     rows,
@@ -36,6 +38,7 @@ from tests.support import (
     subclass,
     weights,
 )
+from tests.test_recipes import shortened, trainer_for, write_tiny_bert
 from tests.tracking.test_objects import Meter
 from trainloop import Interrupted, ResumeError, SeededLoader, Trainer, UsageError
 from trainloop.checkpoint import files
@@ -309,6 +312,76 @@ def case_continue_on_another_size():
     )
     (trainer := elastic()).fit(START / "elastic/step_4")
     return summary(trainer)
+
+
+def case_skipping():
+    """A batch that is bad on one process is skipped on all."""
+
+    class Poisoned(Trainer):
+        def compute_loss(self, batch):
+            is_bad = self.model.training and (self.state.step, rank()) == (1, 1)
+            return super().compute_loss(batch) + (torch.inf if is_bad else 0)
+
+    make = partial(build, Poisoned, loader=loader(), epochs=1)
+    reference, _ = assert_exact(partial(make, skip_nonfinite=1))
+    assert make(skip_steps=[2], checkpoint_dir=None).fit().digest == reference.state.digest
+
+
+def case_libraries():
+    """A closure, a swap of weights, a summed loss and a backward pass in `optimizer_step`."""
+    for name in ("SAM", "schedule-free"):
+        enter(f"libraries, {name}")
+        make = partial(build, optimizer=OPTIMIZERS[name], eval_loader=loader(9), monitor="loss")
+        assert_exact(partial(make, loader=loader(), epochs=1, eval_batches=2))
+
+    class Twice(Trainer):
+        def train_step(self, batches):
+            self.batches = batches
+            return super().train_step(batches)
+
+        def optimizer_step(self):
+            for batch in vars(self).pop("batches"):
+                self.backward(self.compute_loss(batch), batch)
+            super().optimizer_step()
+
+    samples = data.TensorDataset(torch.arange(24.0).view(6, 4) / 24, torch.ones(6, 3))
+    options = {"loader": data.DataLoader(samples), "batches_per_step": 6, "checkpoint_dir": None}
+    options |= {"model": partial(nn.Linear, 4, 3), "optimizer": partial(torch.optim.SGD, lr=1)}
+    for kind, reduction, factor in ((Trainer, "sum", 1), (Twice, "mean", 2)):
+        trainer = build(kind, epochs=1, loss_fn=nn.MSELoss(reduction=reduction), **options)
+        inputs, targets = (one.to(trainer.device) for one in samples.tensors)
+        bias, loss = trainer.model.bias, trainer.loss_fn(trainer.model(inputs), targets)
+        expected = bias - factor * torch.autograd.grad(loss, bias)[0]
+        trainer.fit()
+        torch.testing.assert_close(bias, expected)
+
+
+def case_evaluating_a_part():
+    metrics = build(eval_loader=loader(), eval_batches=5, checkpoint_dir=None).evaluate()
+    with pytest.raises(UsageError, match="Did you mean loss"):
+        build(eval_loader=loader(3), monitor="los").fit()
+    return metrics
+
+
+def case_recipes():
+    """On GPUs."""
+    mock_hub_kernels()
+    bert = processes.on_main(lambda: write_tiny_bert(Path("bert").resolve()))
+    for name in ("gan", "pretrain_gpt", "mrpc_bert"):
+        for precision in ("fp32", "bf16", "fp16"):
+            enter(f"{name}, {precision}")
+            changes = processes.on_main(partial(shortened, name, bert))
+            changes += [f"train.precision={precision}"]
+            if name == "gan":
+                changes += ["loader.drop_last=true"]
+
+            def make(name=name, changes=changes, **config):
+                own = [f"train.{k}={v}" for k, v in ({"checkpoint_dir": "ckpt"} | config).items()]
+                return trainer_for(name, *changes, *own)
+
+            assert assert_exact(make)[1].device == torch.device("cuda", rank())
+    with pytest.raises(UsageError, match="processes 0 and 1 would share one GPU"):
+        build(device="cuda:0")
 
 
 def enter(name):

@@ -1,6 +1,7 @@
 """Several processes under a real torchrun."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("torchrun")
 CASES = [
     *("exact", "fp16", "gan", "own_state", "each_sample_once", "an_update_equals_one_large_batch"),
     *("evaluation", "refusals", "a_wrapped_model_has_plain_keys", "a_signal_to_one_process"),
-    *("a_slow_writer", "compiled", "found_state"),
+    *("a_slow_writer", "compiled", "found_state", "skipping", "libraries", "evaluating_a_part"),
 ]
 LAUNCHES = {
     3: [*CASES, "save_for_another_size"],
@@ -33,11 +34,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(processes, *arguments, port=None, **options):
+def torchrun(processes, *arguments, port=None, gpus=2, **options):
+    """On GPUs if there are so many of them, and else on the CPU."""
     address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
     command = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address, *arguments]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
     environment = os.environ | ENVIRONMENT | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    if torch.cuda.device_count() < gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     return subprocess.Popen([sys.executable, *map(str, command)], env=environment, **options)
 
 
@@ -48,7 +52,8 @@ def result(tmp_path_factory):
     def look_up(processes, case):
         for count in dict.fromkeys([3, processes]):
             if count not in outputs:
-                job = torchrun(count, "-m", "tests.parallel.cases", *LAUNCHES[count], cwd=folder)
+                arguments = "-m", "tests.parallel.cases", *LAUNCHES[count]
+                job = torchrun(count, *arguments, cwd=folder, gpus=math.inf)
                 outputs[count] = job.communicate(timeout=500)[0]
         path = folder / f"{processes}/{case}.json"
         failures = [one.read_text() for one in folder.glob(f"{processes}/*/failure.*")]
@@ -70,6 +75,7 @@ def test_a_released_run_of_two_processes_continues(result):
 
 def test_metrics_do_not_depend_on_the_number_of_processes(result):
     assert result(2, "evaluation")[0] == result(3, "evaluation")[0] == result(4, "evaluation")[0]
+    assert result(2, "evaluating_a_part")[0] == result(3, "evaluating_a_part")[0]
 
 
 @pytest.mark.parametrize("processes", [1, 2, 4])
@@ -81,8 +87,14 @@ def test_saved_on_three_and_continued_on_another_number(result, processes):
     assert f"rounding may now differ (processes 3 -> {processes})" in output
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
+def test_on_two_gpus():
+    cases = ("recipes", "exact", "fp16", "gan", "own_state", "skipping", "libraries")
+    finish(torchrun(2, "-m", "tests.parallel.cases", *cases), seconds=500)
+
+
 JOB = """
-import errno, os, pathlib, signal, sys, time
+import datetime, errno, os, pathlib, signal, sys, time
 from tests.support import *
 from trainloop.checkpoint import files
 from trainloop.parallel.processes import rank
@@ -105,7 +117,14 @@ class Troubled(Trainer):
             time.sleep(0.5 * (trouble == "wait"))
         return super().compute_loss(batch)
 
+    def on_epoch_end(self):
+        time.sleep(100 * (trouble == "timeout") * rank())
+
 trouble, folder = sys.argv[1:]
+if trouble == "error":  # NCCL's would wait for the other process
+    torch.distributed.destroy_process_group = pathlib.Path("teardown").touch
+if trouble == "timeout":
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=4))
 if trouble == "disk":
     files.write = full_disk
 loader = SeededLoader(Augmented(40), 4, num_workers=1)
@@ -127,8 +146,8 @@ def digest(folder):
     return json.loads(Path(folder, "latest/manifest.json").read_text())["digest"]
 
 
-def finish(*jobs):
-    outputs = [one.communicate(timeout=120)[0] for one in jobs]
+def finish(*jobs, seconds=120):
+    outputs = [one.communicate(timeout=seconds)[0] for one in jobs]
     assert [one.returncode for one in jobs] == [0] * len(jobs), outputs
     return "".join(outputs)
 
@@ -157,8 +176,16 @@ def test_an_error_on_one_process_ends_all_with_that_error(trouble, cause):
     assert failing.returncode == 1
     assert [cause in Path(f"error.{rank}").read_text() for rank in (0, 1)] == [True, True]
     assert "epoch_0" in checkpoints() and Path("ckpt/status").read_text() == "failed\n"
+    assert not Path("teardown").exists()
 
 
+def test_the_users_timeout_holds_for_trainloops_own_messages():
+    stuck = job("timeout", "--shutdown-timeout=1", gpus=math.inf)
+    stuck.communicate(timeout=60)
+    assert "4000ms" in Path("error.0").read_text()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="both nodes would take the first GPU")
 def test_two_nodes_are_preempted_and_resume(reference):
     def nodes(trouble):
         port = free_port()

@@ -33,7 +33,8 @@ class Signalled(Trainer):
                 signal.raise_signal(number)
 
     def compute_loss(self, batch):
-        self.reach("step" if self.model.training else "evaluation")
+        if self.model.training or self.state.step:  # the trials before the first step do not count
+            self.reach("step" if self.model.training else "evaluation")
         return super().compute_loss(batch)
 
     def eval_step(self, batch):

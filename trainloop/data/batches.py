@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from trainloop.errors import UsageError
@@ -67,7 +68,9 @@ def members_of(value: Any) -> Mapping[Any, Any]:
         return value
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, type | ModuleType | nn.Module):
+        return {}
+    if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return getattr(value, "__dict__", {})
 
@@ -77,7 +80,7 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
         return {path: value}
     members = members_of(value)
     found: dict[Path, Tensor] = {}
-    if len(path) < _MAX_DEPTH and len(members) <= _MAX_MEMBERS and not callable(value):
+    if len(path) < _MAX_DEPTH and len(members) <= _MAX_MEMBERS:
         for key in members:
             if isinstance(key, str | int):
                 found |= tensors_in(members[key], (*path, key))
@@ -91,7 +94,7 @@ def count_samples(batch: Any) -> int:
 
 
 def _count(value: Any, siblings: list[Any], depth: int) -> int | None:
-    if getattr(value, "ndim", 0):
+    if _is_array(value):
         return value.shape[0]
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
@@ -100,31 +103,34 @@ def _count(value: Any, siblings: list[Any], depth: int) -> int | None:
             return len(value)
     elif not isinstance(value, _MAPPINGS) and (stated := _stated_count(value)):
         return stated
-    members = list(members_of(value).values()) if depth < _MAX_DEPTH and not callable(value) else []
+    members = list(members_of(value).values()) if depth < _MAX_DEPTH else []
     for member in members:
         if (found := _count(member, members, depth + 1)) is not None:
             return found
     return None
 
 
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "ndim", 0))
+
+
 def _stated_count(value: Any) -> int | None:
     """torch_geometric's batches have one of these attributes, and their length means another."""
     for name in ("num_graphs", "batch_size"):
-        stated = getattr(value, name, None)
-        if isinstance(stated, int):
-            return stated
+        if isinstance(getattr(value, name, None), int):
+            return getattr(value, name)
     is_of_samples = hasattr(value, "__len__") and not hasattr(value, "keys")
     return len(value) if is_of_samples and members_of(value) else None
 
 
 def _lists_samples(items: Any, siblings: list[Any]) -> bool:
     """Whether it has an item for each sample, as for detection, and not for each input or view."""
-    columns = [one for one in siblings if isinstance(one, (list, tuple)) or getattr(one, "ndim", 0)]
+    columns = [one for one in siblings if isinstance(one, (list, tuple)) or _is_array(one)]
     if not items or {len(one) for one in columns} != {len(items)}:
         return False
     lists = [one for one in columns if isinstance(one, (list, tuple))]
     # Inputs that are batched have one length. Samples are records, numbers, or differ in size.
-    lengths = {len(item) if getattr(item, "ndim", 0) else None for one in lists for item in one}
+    lengths = {len(item) if _is_array(item) else None for one in lists for item in one}
     has_samples = None in lengths or len(lengths) > 1 or len(lists) < len(columns)
     return len(columns) > 1 and has_samples
 

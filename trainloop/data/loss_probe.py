@@ -24,6 +24,8 @@ _KEEPING_A_SUM = ("add", "radd", "iadd", "sub", "float", "to", "clone", "squeeze
 
 
 class Finding(NamedTuple):
+    """What one batch has shown."""
+
     weighing: Weighing
     # The loss counts some of the batch's tokens, and nothing that the batch holds says which.
     is_unexplained: bool = False
@@ -40,6 +42,8 @@ class _Origin(NamedTuple):
 
 
 class _LossCall(NamedTuple):
+    """A call of one of torch's losses, which are the functions that take a `reduction`."""
+
     name: str
     target: Tensor
     reduction: str

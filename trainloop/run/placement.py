@@ -98,7 +98,7 @@ def move_parts(parts: Parts, device: torch.device) -> None:
     """To the device, but for what `__init__` has sent to the CPU."""
     for name, module in parts.modules.items():
         refuse_spread(name, module)
-        on_cpu = [tensor for tensor in _tensors_of(module) if tensor.is_cpu]
+        on_cpu = [one for one in list(module.parameters()) or module.buffers() if one.is_cpu]
         if not on_cpu or any(tensor not in _sent_to_cpu for tensor in on_cpu):
             module.to(device)
     for parameter in parts.loose_parameters:
@@ -126,6 +126,8 @@ def noting_moves_to_cpu(initialise: Callable[..., None]) -> Callable[..., None]:
 
 
 class _MovesToCpu(TorchFunctionMode):
+    """Sees each call of torch's, and so each tensor that `Module.cpu` moves."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         # Libraries call `to("cpu")` on what they have just loaded, which says nothing.

@@ -48,6 +48,8 @@ class LossScaler:
 
 
 class Verdict(Enum):
+    """What becomes of an optimizer's gradients."""
+
     STEP = auto()
     # The weights stay, and the schedule moves on.
     SKIP = auto()
