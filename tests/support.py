@@ -25,7 +25,8 @@ from trainloop.testing import assert_resumes_exactly
 # Where the default is another, each worker imports torch anew. Some tests ask for that by name.
 multiprocessing.set_start_method("fork", force=True)
 ROOT = Path(__file__).parent.parent
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+_PATHS = [str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(_PATHS), "OMP_NUM_THREADS": "1"}
 # With a GPU, every run that does not name its device is on that.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEVICES = [

@@ -1,6 +1,7 @@
 """Saving and restoring BERT-base with AdamW (1.3 GB), with one training thread and one core spare.
 
 python tests/benchmarks/checkpoint.py [save] [restore] [frozen] [memory]
+python tests/benchmarks/checkpoint.py --gpu
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from transformers import BertConfig, BertForSequenceClassification
 from trainloop import SeededLoader, TrainConfig, Trainer, bulk, seed_everything
 
 ROUNDS = 5
+ON_GPU = "--gpu" in sys.argv
 
 
 @cache
@@ -41,12 +43,13 @@ def bert():
 
 def make(kind=Trainer, model=None, **config):
     torch.set_num_threads(1)
-    model = model or bert()
+    device = "cuda" if ON_GPU else "cpu"
+    model = (model or bert()).to(device)
     samples = [{"input_ids": torch.arange(32), "labels": 0}] * 4000
     optimizer = torch.optim.AdamW(
         [p for p in model.parameters() if p.requires_grad], 1e-6, fused=True
     )
-    options = {"epochs": 1, "device": "cpu", "save_every_minutes": None, "log_every_steps": 1}
+    options = {"epochs": 1, "device": device, "save_every_minutes": None, "log_every_steps": 1}
     return kind(model, optimizer, SeededLoader(samples, 2), TrainConfig(**options | config))
 
 
@@ -57,7 +60,7 @@ def dcp_state(trainer):
 
 
 def accelerator_for(trainer):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=not ON_GPU)
     accelerator.prepare(trainer.model, trainer.optimizer)
     return accelerator
 
@@ -119,7 +122,7 @@ def rotate(trainer, rounds=ROUNDS, **peers):
 def save():
     trainer = make(Rotating)
     accelerator = accelerator_for(trainer)
-    stager = DefaultStager(StagingOptions(False, False, False, False))
+    stager = DefaultStager(StagingOptions(ON_GPU, ON_GPU, False, ON_GPU))
 
     def with_dcp():
         started = dcp.async_save(dcp_state(trainer), checkpoint_id="peer", async_stager=stager)
@@ -131,8 +134,11 @@ def save():
         """The least that any pause can take: the same bytes, to memory that is ready."""
         state = [one for own in trainer.optimizer.state.values() for one in own.values()]
         live = [one.detach() for one in (*trainer.model.parameters(), *state)]
-        copies[:] = copies or [torch.empty_like(one) for one in live]
+        copies[:] = copies or [
+            torch.empty_like(one, device="cpu", pin_memory=ON_GPU) for one in live
+        ]
         bulk.copy(zip(copies, live, strict=True))
+        bulk.wait_for(live)
 
     pauses, lost, size, first = rotate(
         trainer,
@@ -239,5 +245,5 @@ def memory():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("save", "restore", "frozen", "memory"):
+    for name in ["save"] if ON_GPU else sys.argv[1:] or ("save", "restore", "frozen", "memory"):
         globals()[name]()
