@@ -16,6 +16,7 @@ from tests.support import (
     assert_exact,
     build,
     build_full,
+    mock_hub_kernels,
     network,
     python,
     setting,
@@ -23,6 +24,7 @@ from tests.support import (
 )
 from trainloop import SeededLoader, Trainer, UsageError
 from trainloop.checkpoint import tensor_file
+from trainloop.run import scores
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
@@ -39,6 +41,20 @@ class Kernelised(nn.Linear):
 
 def test_a_layer_may_bind_its_forward_at_each_change_of_mode():
     assert_exact(lambda: build_full(model=partial(Kernelised, 4, 3)))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3"])
+def test_transformers_with_its_hub_kernels(name, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    mock_hub_kernels(monkeypatch.setattr)
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    models = transformers.AutoModelForCausalLM
+    models.from_config(transformers.AutoConfig.for_model(name, **sizes)).save_pretrained("model")
+    samples = [{"input_ids": ids, "labels": ids} for ids in torch.arange(48).view(6, 8) % 20]
+    loader = SeededLoader(samples, 2)
+    model = partial(models.from_pretrained, "model")
+    assert_exact(lambda: build(model=model, loader=loader, eval_loader=loader), stops=[2, 3])
 
 
 def test_a_stream_draws_on_the_device():
@@ -176,9 +192,7 @@ def test_a_save_waits_for_the_gpu_once_and_fills_pinned_memory(monkeypatch):
     assert len(waits) == 3
 
 
-def test_the_outputs_of_an_evaluation_leave_the_gpu_batch_by_batch(monkeypatch):
-    from trainloop.run import scores
-
+def test_the_outputs_of_an_evaluation_leave_the_gpu_batch_by_batch():
     class Scoring(Trainer):
         def eval_step(self, batch):
             return {"logits": self.model(batch[0])}

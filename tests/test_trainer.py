@@ -32,7 +32,7 @@ def test_matches_a_plain_loop_bit_for_bit():
     (trainer := build(model=model, loader=loader, clip_grad_norm=0.1)).fit()
     plain = build(model=model)
     for inputs, targets in 3 * list(torch.utils.data.DataLoader(data, 4)):
-        F.cross_entropy(plain.model(inputs), targets).backward()
+        F.cross_entropy(plain.model(inputs.to(plain.device)), targets.to(plain.device)).backward()
         nn.utils.clip_grad_norm_(plain.model.parameters(), 0.1)
         plain.optimizer.step()
         plain.optimizer.zero_grad()

@@ -37,7 +37,8 @@ class Sneaking(Trainer):
         return super().compute_loss(batch)
 
     def on_log(self, values):
-        self.held = self.optimizer.state[self.model[0].weight]["exp_avg"].numpy()
+        average = self.optimizer.state[self.model[0].weight]["exp_avg"]
+        self.held = average.numpy() if average.is_cpu else average.data
 
 
 @pytest.mark.parametrize("kind", [Trainer, Editing, Sneaking])

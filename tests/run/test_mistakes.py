@@ -229,5 +229,6 @@ def test_what_a_change_of_mode_leaves_is_found_after_the_first_step():
                 self.activation = lambda x: x
             return super().train(mode)
 
-    trainer = build(model=partial(Rebinding, 4, 3), eval_loader=SeededLoader(Augmented(), 4))
+    # On a GPU the modes are switched before the start too, and this layer would pass.
+    trainer = build_full(model=partial(Rebinding, 4, 3), device="cpu")
     assert_refused(trainer, "model.activation", by_step=1)

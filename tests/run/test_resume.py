@@ -89,7 +89,7 @@ def test_compiled_wrappers_leave_no_trace_in_the_keys():
         build(model=lambda wrap=wrap: wrap(network()), stop_at_step=step).fit()
         assert load_file("ckpt/latest/model.safetensors").keys() == network().state_dict().keys()
     saved = load_file("ckpt/latest/model.safetensors")
-    assert all(torch.equal(saved[name], w) for name, w in reference.model.state_dict().items())
+    assert all(saved[name].equal(w.cpu()) for name, w in reference.model.state_dict().items())
 
 
 def test_a_wrapper_that_renames_its_parameters():

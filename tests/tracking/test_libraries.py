@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.data.sources import SIZE, Transformed, brightness, collate_rows, table
-from tests.support import Augmented, assert_same_end, build, setting, subclass, weights
+from tests.support import DEVICE, Augmented, assert_same_end, build, setting, subclass, weights
 from trainloop import SeededLoader, Trainer, load_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,7 +110,7 @@ def test_quantised_weights_come_back_as_themselves(save_frozen):
         assert torch.int8 in {
             one.dtype for one in load_file("ckpt/latest/model.safetensors").values()
         }
-        loaded, features = load_weights(model(), "ckpt"), torch.ones(1, 4)
+        loaded, features = load_weights(model().to(DEVICE), "ckpt"), torch.ones(1, 4).to(DEVICE)
         assert type(loaded[2].weight) is type(trainer.model[2].weight)
         assert loaded(features).equal(trainer.model(features))
 
@@ -225,7 +225,8 @@ def test_a_datasets_table_on_the_trainer_and_in_the_loader():
 @pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager")])
 def test_a_scripted_or_compiled_teacher(wrap):
     kind = subclass(
-        setting(teacher=lambda: wrap(wide())), lambda self: self.teacher(torch.ones(4)).sum().item()
+        setting(teacher=lambda: wrap(wide())),
+        lambda self: self.teacher(torch.ones(4).to(DEVICE)).sum().item(),
     )
     assert_same_end(
         lambda **config: build(kind, eval_loader=SeededLoader(Augmented(4), 4), **config)

@@ -26,7 +26,7 @@ def anneal_rarely(self):
 
 
 def normalise(self):
-    self.heads.norm(torch.rand(4, 1))
+    self.heads.norm(torch.rand(4, 1, device=self.device))
     return 1 + self.heads.norm.running_mean.item()
 
 

@@ -113,7 +113,7 @@ class Noisy(nn.Module):
         self.register_buffer("log", torch.zeros(0))
 
     def forward(self, x):
-        self.drift = self.drift + torch.rand(3, generator=self.generator)
+        self.drift = self.drift + torch.rand(3, generator=self.generator).to(x.device)
         self.log = torch.cat([self.log, x.detach().mean()[None]])
         carried, self.hidden = self.hidden, x.detach().mean()
         return x + self.drift * self.log.sum() * (1 if carried is None else carried)
