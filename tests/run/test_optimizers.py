@@ -140,6 +140,13 @@ def test_neither_evaluating_nor_finishing_changes_a_schedule_free_run():
     assert extended.fit().digest == expected
 
 
+def test_an_evaluation_adds_nothing_to_a_schedule_free_optimizers_state():
+    trainer = small(optimizer=OPTIMIZERS["schedule-free"])
+    trainer.optimizer.train()
+    trainer.evaluate(LOADER)
+    assert not trainer.optimizer.state
+
+
 class Private(Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
