@@ -223,8 +223,11 @@ def test_a_module_stays_on_the_cpu_or_is_named():
 def test_an_average_that_was_sent_to_the_cpu_stays_there():
     def start(self):
         self.average = torch.optim.swa_utils.AveragedModel(self.model, device="cpu")
+        self.head = nn.Linear(3, 3)
+        self.first_weights = self.head.weight.cpu().detach().clone(), self.head.bias.cpu().detach()
 
     (trainer := build(subclass(start))).fit()
+    assert trainer.head.weight.is_cuda
     assert all(one.is_cpu for one in trainer.average.parameters())
 
 

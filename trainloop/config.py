@@ -16,7 +16,8 @@ CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotun
 # A metric with one of these words in its name is better when higher, unless it has one of the next.
 _HIGHER_IS_BETTER = re.compile(
     "acc|accuracy|f1|fscore|auc|auroc|auprc|precision|recall|ap|map|iou|miou|jaccard|dice|bleu|"
-    "sacrebleu|rouge(l|lsum)?|meteor|psnr|ssim|reward|mcc|matthews|pearsonr?|spearmanr?|ndcg|mrr"
+    "sacrebleu|rouge(l|lsum)?|meteor|psnr|ssim|reward|mcc|matthews|pearsonr?|spearmanr?|ndcg|mrr|"
+    "top|match|em|r2|kappa|win|success"
 )
 _LOWER_IS_BETTER = re.compile("loss|err|error|mse|mae|rmse|gap|drop|neg|negative|minus")
 
@@ -132,7 +133,7 @@ def _sounds_like_a_score(metric: str) -> bool:
     name = metric.rpartition("/")[2]
     # A capital may start a word, as in `valAcc`, or not, as in `mIoU`.
     split_at_capitals = re.sub("(?<=[a-z])(?=[A-Z][a-z]{2})", " ", name)
-    words = re.findall("f1|[a-z]+", split_at_capitals.lower())
+    words = re.findall("f1|r2|[a-z]+", split_at_capitals.lower())
     is_higher, is_lower = (
         any(map(pattern.fullmatch, words)) for pattern in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER)
     )

@@ -49,7 +49,7 @@ from trainloop.run.tracking import Tracking, describe_run
 from trainloop.run.update import LossScaler, Update, Verdict, clear_gradients, clip_gradients
 from trainloop.state import RunState, is_due
 from trainloop.tracking import code, own_values
-from trainloop.tracking.optimizers import is_optimizer
+from trainloop.tracking.optimizers import is_optimizer, keeps_sample_gradients
 from trainloop.tracking.parts import Parts
 from trainloop.tracking.tracker import SHALLOW_CELLS, Roots, Tracker
 
@@ -231,8 +231,9 @@ class Trainer:
             if attempt.has_new_monitor and can_try and not self.__is_overridden("evaluate"):
                 is_custom = any(map(self.__is_overridden, ("eval_step", "eval_metrics")))
                 trial = partial(self.__trial, attempt.parts)
+                texts = attempt.tracking.tracker.baseline.code.names
                 probes.check_monitor(
-                    config, sources, self.__eval_batch, self.eval_metrics, trial, is_custom
+                    config, sources, self.__eval_batch, self.eval_metrics, trial, is_custom, texts
                 )
 
     def __trial(self, parts: Parts) -> AbstractContextManager[None]:
@@ -247,7 +248,10 @@ class Trainer:
         is_custom = self.__is_overridden("train_step") or self.__is_overridden("optimizer_step")
         self.__may_draw_in_update = is_custom or not is_torchs
         is_shared = self.__parallel.exchanges_gradients
-        has_duties = bool(self.scaler or self.config.clip_grad_norm or is_shared)
+        config = self.config
+        has_duties = bool(
+            self.scaler or config.clip_grad_norm or config.skip_nonfinite or is_shared
+        )
         self.__guard = StepGuard(parts, is_read, has_duties, bool(self.scheduler), is_shared)
         return self.__guard.listening(lambda: self.__update)
 
@@ -316,22 +320,16 @@ class Trainer:
         assert self.__guard is not None
         if state.weighing is None:
             self.__measure_loss(window.batches, parts, is_for_training=True)
+            attempt.note_weighing()
         state.rng.use("model", window.numbers[0] if window.numbers else state.total_batches)
         weights = [float(self.loss_weight(batch)) for batch in window.batches]
         if (old := attempt.old_weights) and not self.__is_overridden("loss_weight"):
             old.compare(window.batches, weights, self.model, self.loss_fn, self.__scores_loss())
         batches = [to_device(batch, self.device) for batch in window.batches]
-        may_skip = state.skipped_in_a_row < self.config.skip_nonfinite
-        rollback = Rollback(parts, may_skip) if may_skip or self.scaler else None
+        limit = self.config.skip_nonfinite
+        rollback = Rollback(parts, may_skip=limit > 0) if limit or self.scaler else None
         self.__update = update = Update(
-            batches,
-            window.numbers,
-            weights,
-            state,
-            self.scaler,
-            self.__parallel,
-            may_skip,
-            rollback,
+            batches, window.numbers, weights, state, self.scaler, self.__parallel, limit, rollback
         )
         try:
             with attempt.tracking.watching_step(state):
@@ -362,10 +360,15 @@ class Trainer:
         for index, batch in enumerate(batches):
             weight = self.__loss_weight_of(batch)
             if not weight:  # a batch without targets, whose mean loss is NaN
+                if keeps_sample_gradients(self.optimizer):  # and needs them of an empty batch too
+                    self.__loss_of(batch).backward()
                 continue
             update.seed_for(batch, index)
             loss = self.__loss_of(batch)
-            if weighing.is_sum(self.state.weighing) and weight != update.total_loss_weight:
+            if (
+                weighing.kind_of(self.state.weighing) == "sum"
+                and weight != update.total_loss_weight
+            ):
                 loss = loss.float() * (update.total_loss_weight / weight)  # each counts in full
             self.backward(loss, batch)
             share = loss.detach()
@@ -399,7 +402,7 @@ class Trainer:
         is_joined = is_for_training and state.batches_per_step > 1
         is_scored = self.__scores_loss() and (self.eval_loader is not None or not is_for_training)
         is_needed = is_joined or is_scored or any(map(loss_probe.has_tokens, batches))
-        found: loss_probe.Finding | None = loss_probe.Finding({})
+        found: loss_probe.Finding | None = loss_probe.Finding({"kind": "unmeasured"})
         if is_needed and (not is_overridden or code.calls_super(self.loss_weight)):
             trial = partial(self.__trial, parts)
             found = probes.measure_loss(batches, self.__loss_of, self.loss_fn, self.device, trial)
@@ -433,7 +436,7 @@ class Trainer:
             verdict = update.judge(optimizer, norm)
             if verdict is Verdict.STEP:
                 self.__report_update(optimizer, norm)
-                update.step(optimizer, lambda: self.__reevaluate(optimizer))
+                verdict = update.step(optimizer, lambda: self.__reevaluate(optimizer))
             if verdict is not Verdict.OVERFLOW and optimizer is self.optimizer:
                 self.__schedule("step")
             update.discard_gradients(optimizer)
@@ -477,7 +480,7 @@ class Trainer:
         update.discard_gradients(optimizer)
         own_loss = self.__accumulate(update.batches)
         update.complete_gradients(optimizer)
-        clip_gradients(optimizer, self.config.clip_grad_norm)
+        update.judge_again(optimizer, clip_gradients(optimizer, self.config.clip_grad_norm))
         return update.mean_over_processes(own_loss, optimizer)
 
     def __schedule(self, interval: str) -> None:
@@ -618,7 +621,7 @@ class Trainer:
                     window = next(windows, None)
                 if window is None:
                     break
-                if taken == 0 and not self.state.weighing:
+                if taken == 0 and weighing.kind_of(self.state.weighing) == "unmeasured":
                     self.__measure_loss(window.batches, parts, is_for_training=False)
                 for number, batch in zip(window.numbers, window.batches, strict=True):
                     self.state.rng.use("eval", number)
@@ -626,7 +629,7 @@ class Trainer:
                     own.append(scores.keep(number, weight, self.__eval_batch(batch)))
                 if not window.is_last and attempt and attempt.evaluation_guard.should_cut():
                     return None
-        are_sums = weighing.is_sum(self.state.weighing) and self.__scores_loss()
+        are_sums = weighing.kind_of(self.state.weighing) == "sum" and self.__scores_loss()
         return scores.join(scores.gather(own), are_sums)
 
     def __eval_batch(self, batch: Any) -> Mapping[str, Any]:

@@ -148,6 +148,14 @@ def fused(model, b):
     return -(picked[..., 0] * (labels >= 0) / (labels >= 0).sum()).sum()
 
 
+def each(model, b):
+    return entropy(model, b["ids"], b["labels"], reduction="none").view(-1, 8)
+
+
+def decay(model):
+    return 0.01 * F.mse_loss(model.weight, torch.zeros_like(model.weight), reduction="sum")
+
+
 CLASS_WEIGHTS = torch.arange(1.0, 21.0, device=DEVICE)
 LOSSES = {
     "another ignore_index": lambda m, b: entropy(m, b["ids"], b["padded"], ignore_index=0),
@@ -174,23 +182,51 @@ LOSSES = {
     ),
     "a target from a comparison": lambda m, b: entropy(m, b["ids"], (b["padded"] == 0).long()),
     "a fused loss": fused,
+    "labels where a mask is 1": lambda m, b: entropy(
+        m, b["ids"], torch.where(b["mask"] == 1, b["ids"], -100)
+    ),
+    "labels by their lengths": lambda m, b: entropy(
+        m, b["ids"], b["ids"].masked_fill(torch.arange(8).to(DEVICE) >= b["length"][:, None], -100)
+    ),
+    "time first": lambda m, b: entropy(m, b["ids"].T[:-1], b["labels"].T[1:]),
+    "a mean of a selection": lambda m, b: each(m, b)[b["labels"] >= 0].mean(),
+    "a masked mean and more": lambda m, b: (
+        0.5 * (each(m, b) * b["mask"].type_as(m.weight)).sum() / (b["mask"].sum() + 1e-8) + decay(m)
+    ),
+    "a sum by the lengths": lambda m, b: each(m, b).sum() / b["length"].sum(),
+    "an expanded mask": lambda m, b: (
+        (m(b["ids"]).square() * b["mask"][..., None]).sum() / (20 * b["mask"].sum())
+    ),
+    "a mask from a comparison": lambda m, b: (
+        (m(b["ids"]).square().sum(2) * (b["padded"] > 0)).sum() / (b["padded"] > 0).sum()
+    ),
+    "preferences": lambda m, b: -F.logsigmoid(0.1 * each(m, b).sum(1)).mean(),
+    "a mean of means and more": lambda m, b: (each(m, b).sum(1) / b["length"]).mean() + decay(m),
+    "a mean and a summed penalty": lambda m, b: each(m, b).sum(1).mean() + decay(m),
+    "a part of a sum": lambda m, b: 0.3 * entropy(m, b["ids"], b["labels"], reduction="sum"),
 }
 TOKENS = samples_of(
-    ids=IDS, input_ids=IDS, labels=LABELS, mask=IS_REAL.long(), padded=IDS * IS_REAL
+    ids=IDS,
+    input_ids=IDS,
+    labels=LABELS,
+    mask=IS_REAL.long(),
+    padded=IDS * IS_REAL,
+    length=IS_REAL.sum(1),
 )
 TAGGER = partial(nn.Embedding, 20, 20)
 
 
+@pytest.mark.parametrize("first", [0, 1], ids=["full", "padded"])
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_of_ones_own(name):
-    assert_equals_one_batch(TOKENS, TAGGER, LOSSES[name])
+def test_a_loss_of_ones_own(name, first):
+    assert_equals_one_batch(TOKENS[first:] + TOKENS[:first], TAGGER, LOSSES[name])
 
 
 def test_a_first_batch_without_labels_is_passed_over():
     samples = [TOKENS[0] | {"padded": torch.zeros_like(IDS[0])}, *TOKENS]
     loader, kind = DataLoader(samples, 1), with_loss(LOSSES["another ignore_index"])
     trainer = build(kind, model=TAGGER, loader=loader, batches_per_step=5)
-    assert trainer.fit().weighing["labels"]["ignored"] == 0
+    assert trainer.fit().weighing["labels"]["number"] == 0
 
 
 @dataclass
@@ -324,7 +360,7 @@ def test_an_override_builds_on_the_measured_weight_or_is_never_probed():
     make = partial(build, model=TAGGER, loader=DataLoader(TOKENS), checkpoint_dir=None)
     (trainer := make(Doubling)).fit()
     assert trainer.loss_weight(default_collate(TOKENS[1:2])) == 4
-    assert make(Plain).fit().weighing == {}
+    assert make(Plain).fit().weighing == {"kind": "unmeasured"}
 
 
 def test_measuring_leaves_no_trace():
@@ -344,3 +380,29 @@ def test_measuring_leaves_no_trace():
     trainer = build(Counting, model=TAGGER, loader=DataLoader(TOKENS), epochs=1)
     assert trainer.fit().weighing
     assert (trainer.seen, trainer.calls, rows()[0]["calls"]) == ([0, 1, 2, 3], 4, 1.2)
+
+
+def test_measuring_leaves_weights_gradients_and_iterators_alone():
+    class Meddling(Trainer):
+        def compute_loss(self, batch):
+            first, second = self.model.parameters()
+            first.data = first.data * 0.9
+            second.data.mul_(0.9)
+            with torch.enable_grad():
+                super().compute_loss(batch).backward()
+            return super().compute_loss(batch)
+
+    class Reading(Trainer):
+        transient = ("factors",)
+
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) * next(self.factors)
+
+    def digest(kind, **methods):
+        options = {"model": partial(nn.Linear, 4, 3), "batches_per_step": 2, "checkpoint_dir": None}
+        trainer = build(type("Same", (kind,), methods), **options)
+        trainer.factors = map(float, range(1, 99)) if kind is Reading else None
+        return trainer.fit().digest
+
+    for kind in (Meddling, Reading):
+        assert digest(kind) == digest(kind, loss_weight=lambda self, batch: len(batch[1]))

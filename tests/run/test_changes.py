@@ -291,3 +291,10 @@ def test_what_the_look_at_the_evaluation_data_fills_is_no_starting_value():
     trainer.cache = cache
     trainer.fit()
     assert manifest.read(Path("ckpt/step_1"))["settings"]["trainer.cache"] == []
+
+
+def test_a_loss_that_is_changed_is_measured_again(capsys):
+    build_full(stop_at_step=4).fit()
+    summing = build_full(loss_fn=torch.nn.CrossEntropyLoss(reduction="sum"))
+    assert summing.fit(allow_change="loss_fn").weighing == {"kind": "sum"}
+    assert "the batches have other weights" in capsys.readouterr().out

@@ -66,7 +66,11 @@ def test_an_error_in_trying_is_passed_over_and_an_override_may_add_a_metric():
         def evaluate(self, *args):
             return super().evaluate(*args) | {"late": 1}
 
-    for kind in (Choosy, Adding):
+    class Late(Trainer):
+        def eval_metrics(self, outputs):
+            return {"late": 1} if self.state.step else {}
+
+    for kind in (Choosy, Adding, Late):
         assert build_full(kind, monitor="late", checkpoint_dir=None).fit().finished
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from functools import partial
 
 import pytest
@@ -55,6 +56,14 @@ class Wrapper:
         self.inner.step()
 
 
+class Delegating:
+    def __init__(self, params):
+        self.inner = SGD(params, 0.1, momentum=0.9)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
 def schedule_free_wrapper(params):
     return library("schedulefree", "ScheduleFreeWrapper")(SGD(params, 0.1))
 
@@ -62,6 +71,7 @@ def schedule_free_wrapper(params):
 OPTIMIZERS = {
     "no rate": NoRate,
     "a wrapper": Wrapper,
+    "one that delegates": Delegating,
     "Adafactor": lambda params: library("transformers", "Adafactor")(params),
     "Lion": lambda params: library("pytorch_optimizer", "Lion")(params, 0.1),
     "SAM": lambda params: library("pytorch_optimizer", "SAM")(params, SGD, lr=0.1, momentum=0.9),
@@ -143,6 +153,7 @@ def test_neither_evaluating_nor_finishing_changes_a_schedule_free_run():
 def test_an_evaluation_adds_nothing_to_a_schedule_free_optimizers_state():
     trainer = small(optimizer=OPTIMIZERS["schedule-free"])
     trainer.optimizer.train()
+    trainer.optimizer.state.clear()
     trainer.evaluate(LOADER)
     assert not trainer.optimizer.state
 
@@ -165,6 +176,30 @@ def test_opacus():
     assert trainer.engine.accountant.history == [(1.0, 1 / 3, 9)]
     with pytest.raises(UsageError, match="gradients of single samples"):
         small(Private, batches_per_step=2, checkpoint_dir=None).fit()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_opacus_adds_noise_to_an_empty_batch():
+    loader = library("opacus", "data_loader").DPDataLoader(DATA, sample_rate=0.05)
+    assert any(len(inputs) == 0 for _ in range(3) for inputs, _ in loader)
+    (trainer := small(Private, loader=loader)).fit()
+    assert trainer.engine.accountant.history[0][2] == 60
+
+
+@pytest.mark.parametrize("config", [{"skip_nonfinite": 1}, {"precision": "fp16"}])
+def test_a_bad_second_pass_is_taken_back(config):
+    def spoil(self):
+        self.passes = getattr(self, "passes", 0) + 1
+        return math.inf if self.passes == 6 else 1
+
+    def end(kind, **more):
+        trainer = small(kind, optimizer=OPTIMIZERS["SAM"], checkpoint_dir=None, **config | more)
+        if trainer.scaler:
+            trainer.scaler.scale = 64.0 if more else 128.0
+        trainer.fit()
+        return weights(trainer)
+
+    assert end(subclass(step=spoil)) == end(Trainer, skip_steps=3)
 
 
 class Timms:
@@ -209,7 +244,11 @@ def test_the_length_is_not_given_as_something_else(scheduler, argument):
 
 
 @pytest.mark.parametrize(
-    "scheduler", [lr_scheduler.CosineAnnealingLR, lambda o, n: lr_scheduler.CosineAnnealingLR(o, n)]
+    "scheduler",
+    [
+        lr_scheduler.CosineAnnealingLR,
+        lambda o, iterations: lr_scheduler.CosineAnnealingLR(o, iterations),
+    ],
 )
 def test_the_length_is_given_where_it_is_meant(scheduler):
     assert small(scheduler=scheduler).scheduler.T_max == 9
@@ -231,7 +270,9 @@ class ByHand(Trainer):
 
 
 @pytest.mark.parametrize("kind", [ByTheInnerOne, ByHand])
-@pytest.mark.parametrize("duty", [{"scheduler": warmup_linear}, {"clip_grad_norm": 1.0}])
+@pytest.mark.parametrize(
+    "duty", [{"scheduler": warmup_linear}, {"clip_grad_norm": 1.0}, {"skip_nonfinite": 1}]
+)
 def test_going_round_optimizer_step_is_refused_where_that_loses_something(kind, duty):
     make = partial(small, kind, optimizer=OPTIMIZERS["SAM"], checkpoint_dir=None)
     assert make().fit().finished

@@ -120,6 +120,8 @@ def test_fp16_diverges_once_its_scale_is_used_up():
     kind = type("Hopeless", (Poisoned,), {"bad_steps": range(99)})
     with pytest.raises(Diverged, match="step 17"):
         build(kind, precision="fp16", epochs=9).fit()
+    with pytest.raises(Diverged, match="step 3"):
+        build(kind, precision="fp16", skip_nonfinite=2, checkpoint_dir=None).fit()
 
 
 @pytest.mark.parametrize("steps", [[0], [[5, 3]], [[1, 2, 3]], ["5-9"], [1.5]])

@@ -4,8 +4,9 @@ With it, the mean over several batches is the loss of one large batch. `loss_pro
 rule that a run's loss follows, and this file applies it on the host.
 """
 
+import operator
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from trainloop.data.batches import count_samples, is_pair, members_of
 from trainloop.tracking.arrays import version_of
 
 IGNORED_LABEL = -100
+TESTS = ("eq", "ne", "gt", "ge", "lt", "le")
+# A slice that drops entries at the ends: its axis, counted from the last, its start and its stop.
+Cut = tuple[int, int, int | None]
+SKIPPING_FIRST: Cut = (-1, 1, None)
 # With class weights, these losses divide by the sum of the labels' weights and not by their count.
 _CLASS_WEIGHTED = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 # For class weights on a device: their version, and their values at that version.
@@ -27,54 +32,57 @@ class Labels(TypedDict):
 
     # The keys, positions and attributes that lead to their tensor.
     path: list[str | int]
-    # The value that does not count. None counts the tensor's rows.
-    ignored: int | None
-    # A model that predicts the next token never predicts the first.
-    skips_first: bool
-    class_weights: list[float] | None
+    # One of `TESTS`, by which an entry is compared with `number`. Or "sum", or "rows".
+    test: str
+    number: int
+    # A `Cut`, as for a model that predicts the next token and so never the first.
+    cut: list[Any] | None
+    class_weights: Any
 
 
-class Weighing(TypedDict, total=False):
-    """What a probe has found, as a manifest holds it. It is empty where none was needed."""
+class Weighing(TypedDict):
+    """A run's rule, as a manifest holds it."""
 
-    # With neither of these two, a batch has its usual weight.
-    labels: Labels
-    counts_samples: bool
-    # The loss is a sum, so the losses of batches add up.
-    is_sum: bool
+    # "unmeasured" is "usual" where there was no need to look. Under "sum", batches add up.
+    kind: Literal["unmeasured", "usual", "samples", "sum", "labels"]
+    labels: NotRequired[Labels]
 
 
-def is_sum(weighing: Weighing | None) -> bool:
-    return weighing is not None and weighing.get("is_sum", False)
+def kind_of(weighing: Weighing | None) -> str:
+    return weighing["kind"] if weighing else "unmeasured"
 
 
 def weight_of(batch: Any, weighing: Weighing | None, loss_fn: Any) -> float:
-    if weighing and weighing.get("counts_samples"):
-        return count_samples(batch)
-    if weighing and (labels := weighing.get("labels")):
+    kind = kind_of(weighing)
+    if weighing and kind == "labels":
         tensor = batch
-        for key in labels["path"]:
+        for key in weighing["labels"]["path"]:
             tensor = members_of(tensor).get(key)
         if isinstance(tensor, Tensor):  # a batch of another task may lack it
-            return count(tensor, labels["ignored"], labels["skips_first"], labels["class_weights"])
-    if (tensor := usual_labels(batch)) is None:
+            return count(tensor, weighing["labels"])
+    if kind == "samples" or (tensor := usual_labels(batch)) is None:
         return count_samples(batch)
     ignored, class_weights = options_of(loss_fn)
-    return count(tensor, ignored, False, class_weights)
-
-
-def count(labels: Tensor, ignored: int | None, skips_first: bool, class_weights: Any) -> float:
-    if ignored is None:
-        return len(labels)
-    if skips_first:
-        labels = labels[..., 1:]
-    if class_weights is None and labels.ndim == 1:  # NumPy would add 2% to a tiny model's step
-        listed = labels.tolist()
+    if class_weights is None and tensor.ndim == 1:  # NumPy would add 2% to a tiny model's step
+        listed = tensor.tolist()
         return len(listed) - listed.count(ignored)
-    values = (labels.float() if labels.is_floating_point() else labels).numpy(force=True)
-    if class_weights is None:
-        return int(np.count_nonzero(values != ignored))
-    return float(np.asarray(class_weights)[values[values != ignored]].sum())
+    rule = Labels(path=[], test="ne", number=ignored, cut=None, class_weights=class_weights)
+    return count(tensor, rule)
+
+
+def count(tensor: Tensor, labels: Labels) -> float:
+    if labels["test"] == "rows":
+        return len(tensor)
+    if labels["cut"]:
+        axis, start, stop = labels["cut"]
+        tensor = tensor.movedim(axis, 0)[start:stop]
+    values = (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+    if labels["test"] == "sum":
+        return float(values.sum(dtype=np.float64))
+    is_counted = getattr(operator, labels["test"])(values, labels["number"])
+    if labels["class_weights"] is None:
+        return int(np.count_nonzero(is_counted))
+    return float(np.asarray(labels["class_weights"])[values[is_counted]].sum())
 
 
 def usual_labels(batch: Any) -> Tensor | None:

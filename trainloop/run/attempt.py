@@ -154,6 +154,13 @@ class Attempt:
             say("The loader is far past its length. If it is endless, set train.max_steps.")
             self._overdue_batch = math.inf
 
+    def note_weighing(self) -> None:
+        """Call it once the loss has been measured, which a resume does again after a change."""
+        checkpoint, now = self._opening.checkpoint, self._state.weighing
+        before = checkpoint.manifest["state"]["weighing"] if checkpoint else None
+        if before and now and before != now and "unmeasured" not in (before["kind"], now["kind"]):
+            say("Note: the loss now counts other things, so the batches have other weights.")
+
     def note_row(self, row: dict[str, float]) -> None:
         if self._lost_steps:
             self._lost_steps.check(row)

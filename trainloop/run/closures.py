@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainloop.tracking.optimizers import parameters_of
 
 Closure = Callable[[], Tensor]
+# For each optimizer with an optional closure, whether it has ever had its batches run again.
+_reevaluates: Any = WeakIdKeyDictionary()
 
 
 def step(optimizer: Any, reevaluate: Closure, last_loss: Closure) -> None:
     """`reevaluate` runs the update's batches again. `last_loss` gives the loss that they had."""
-    parameter = _closure_parameter(type(optimizer).step)
+    parameter = _closure_parameter(optimizer)
     if parameter is None:
         optimizer.step()
     elif parameter.default is parameter.empty:
@@ -25,8 +28,19 @@ def step(optimizer: Any, reevaluate: Closure, last_loss: Closure) -> None:
         _step_with_optional(optimizer, reevaluate, last_loss)
 
 
+def may_reevaluate(optimizer: Any) -> bool:
+    """False once it has made a step without."""
+    return _closure_parameter(optimizer) is not None and _reevaluates.get(optimizer, True)
+
+
+def _closure_parameter(optimizer: Any) -> inspect.Parameter | None:
+    # A wrapper that passes all calls on has no `step` of its own.
+    step = getattr(type(optimizer), "step", None)
+    return _parameter_of(step) if step else None
+
+
 @cache
-def _closure_parameter(step: Callable[..., Any]) -> inspect.Parameter | None:
+def _parameter_of(step: Callable[..., Any]) -> inspect.Parameter | None:
     """None too where it is certain that the optimizer has no use for one."""
     parameter = inspect.signature(step).parameters.get("closure")
     is_torchs = getattr(step, "__module__", "").startswith("torch.optim.")
@@ -36,12 +50,14 @@ def _closure_parameter(step: Callable[..., Any]) -> inspect.Parameter | None:
 def _step_with_optional(optimizer: Any, reevaluate: Closure, last_loss: Closure) -> None:
     """Most optimizers call a closure first of all, when its work is done. That costs no pass."""
     before, calls = _marks_of(optimizer), 0
+    _reevaluates.setdefault(optimizer, False)
 
     def closure() -> Tensor:
         nonlocal calls
         calls += 1
         if calls == 1 and _marks_of(optimizer) == before:
             return last_loss()
+        _reevaluates[optimizer] = True
         with torch.enable_grad():
             return reevaluate()
 

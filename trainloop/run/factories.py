@@ -21,7 +21,7 @@ LENGTH_NAME = re.compile(
     r"total|training_steps|length|^(num_|n_|max_)?(step|iter|epoch|update)s?$|^T_max$|^t_initial$"
 )
 # A user's own callable may call it anything else too, but not one of these.
-_OTHER_NAME = re.compile(r"gamma|factor|rat(e|io)|lr|warm|step_size|milestones|decay$")
+_OTHER_NAME = re.compile(r"(.*_)?(gamma|factor|rate|ratio|lr|decay|step_size|milestones)|.*warm.*")
 
 
 def build_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
@@ -104,7 +104,7 @@ def _find_length_argument(build: Callable[..., Any]) -> str | None:
 
 def _check_is_length(build: Any, name: str) -> None:
     build = getattr(build, "func", build)
-    if LENGTH_NAME.search(name) or (code.is_users(build) and not _OTHER_NAME.search(name)):
+    if LENGTH_NAME.search(name) or (code.is_users(build) and not _OTHER_NAME.fullmatch(name)):
         return
     own = getattr(build, "__name__", type(build).__name__)
     raise UsageError(

@@ -91,7 +91,7 @@ class OldWeights:
             return
         old = (_old_weight(batch, model, loss_fn) for batch in batches)
         changed = [pair for pair in zip(old, weights, strict=True) if pair[0] != pair[1]]
-        if weighing.is_sum(self._state.weighing):
+        if weighing.kind_of(self._state.weighing) == "sum":
             change = "its loss is a sum, so batches now add up"
             if is_scored:
                 change += ", and the best score so far is forgotten"
@@ -114,9 +114,9 @@ def _old_weight(batch: Any, model: Any, loss_fn: Any) -> float:
         return _first_length(batch) or batch_shapes.count_items(batch)
     base = kinds.unwrapped(model.get_base_model() if hasattr(model, "get_base_model") else model)
     is_causal = any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(base).__mro__)
-    ignored, class_weights = weighing.options_of(loss_fn)
-    skips_first = is_causal and is_mapping and labels.ndim > 1
-    return weighing.count(labels, ignored, skips_first, class_weights)
+    if is_causal and is_mapping and labels.ndim > 1:
+        labels = labels[..., 1:]
+    return weighing.weight_of({"labels": labels}, None, loss_fn)
 
 
 def _first_length(value: Any) -> int | None:

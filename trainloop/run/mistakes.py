@@ -15,7 +15,7 @@ from trainloop.run.plan import Plan
 from trainloop.run.scheduling import plateau_in
 from trainloop.run.update import LossScaler
 from trainloop.tracking import code
-from trainloop.tracking.optimizers import parameters_of
+from trainloop.tracking.optimizers import keeps_sample_gradients, parameters_of
 from trainloop.tracking.parts import Parts
 
 # The hooks of Lightning and of transformers' Trainer, under what takes their place.
@@ -91,9 +91,8 @@ def check_optimizers(config: TrainConfig, parts: Parts, batches_per_step: int) -
                 f"self.{name} has float16 weights, in which unscaled gradients round to nothing. "
                 'precision="fp16" needs them in float32: leave out .half(), or call .float().'
             )
-        # Opacus makes each gradient anew, from what it has noted for each sample.
         has_duties = batches_per_step > 1 or config.precision == "fp16" or config.clip_grad_norm
-        if has_duties and hasattr(type(optimizer), "grad_samples"):
+        if has_duties and keeps_sample_gradients(optimizer):
             raise UsageError(
                 f"self.{name} works on the gradients of single samples, which trainloop cannot "
                 "weight, sum, unscale or clip. Use one process and one batch a step, without fp16 "

@@ -1,5 +1,6 @@
 """Which device a run uses, and which of the user's modules go there."""
 
+import inspect
 import os
 import socket
 import traceback
@@ -21,6 +22,7 @@ from trainloop.tracking.parts import Parts
 
 # The tensors that a subclass's `__init__` has sent to the CPU.
 _sent_to_cpu: Any = WeakIdKeyDictionary()
+_APPLY = nn.Module._apply.__code__
 
 
 def pick_device(config: TrainConfig) -> torch.device:
@@ -102,8 +104,7 @@ def move_parts(parts: Parts, device: torch.device) -> None:
         if not on_cpu or any(tensor not in _sent_to_cpu for tensor in on_cpu):
             module.to(device)
     for parameter in parts.loose_parameters:
-        if parameter not in _sent_to_cpu:
-            parameter.data = parameter.data.to(device)
+        parameter.data = parameter.data.to(device)
     # Adagrad makes its state when it is built. A step count has no dimension, and stays.
     for optimizer in parts.all_optimizers:
         for parameter, state in vars(optimizer).get("state", {}).items():
@@ -131,7 +132,11 @@ class _MovesToCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         # Libraries call `to("cpu")` on what they have just loaded, which says nothing.
-        if func is Tensor.cpu or (func is Tensor.to and result.is_cpu and not args[0].is_cpu):
+        is_sent = func is Tensor.cpu or (func is Tensor.to and result.is_cpu and not args[0].is_cpu)
+        # A module is moved by `_apply`. Any other call only makes a copy.
+        if is_sent and any(
+            one.f_code is _APPLY for one, _ in traceback.walk_stack(inspect.currentframe())
+        ):
             _sent_to_cpu[args[0]] = _sent_to_cpu[result] = True
         return result
 

@@ -28,8 +28,12 @@ class Rollback:
         for layer in parts.layers_with_buffers:
             self._keep_dict(layer._buffers)
 
-    def before_stepping(self, optimizer: Any) -> None:
-        if not self._copies_optimizers:
+    def has_kept(self, optimizer: Any) -> bool:
+        return id(vars(optimizer)) in self._dicts
+
+    def before_stepping(self, optimizer: Any, may_reevaluate: bool) -> None:
+        """One that runs the batches again may meet a bad gradient when it has moved the weights."""
+        if not (self._copies_optimizers or may_reevaluate):
             return
         self._keep_tensors(one for one in parameters_of(optimizer) if one.grad is not None)
         self._keep_optimizer(optimizer)

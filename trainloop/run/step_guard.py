@@ -11,7 +11,7 @@ from trainloop.run.update import Update
 from trainloop.tracking.optimizers import parameters_of
 from trainloop.tracking.parts import Parts
 
-_REASON = "it also unscales, sums over the processes, clips and steps the scheduler"
+_REASON = "it also unscales, sums over the processes, clips, skips and steps the scheduler"
 
 
 class StepGuard:
@@ -20,7 +20,7 @@ class StepGuard:
     Args:
         parts: The Trainer's.
         is_read: Whether any of the user's code reads an attribute of this name.
-        has_duties: Whether `optimizer_step` has to unscale, clip or sum.
+        has_duties: Whether `optimizer_step` has to unscale, clip, sum or skip.
         is_scheduled: Whether it has to step a scheduler.
         is_shared: Whether it has to sum, which any optimizer on the Trainer's weights needs.
     """

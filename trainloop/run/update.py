@@ -57,6 +57,10 @@ class Verdict(Enum):
     OVERFLOW = auto()
 
 
+class _BadPass(BaseException):
+    """Leaves an optimizer's step half-way, with a `Verdict`. No optimizer catches it."""
+
+
 class Update:
     """One step's bookkeeping on this process.
 
@@ -72,10 +76,10 @@ class Update:
         state: RunState,
         scaler: LossScaler | None,
         parallel: Parallel,
-        may_skip: bool,
+        skip_nonfinite: int,
         rollback: Rollback | None,
     ) -> None:
-        """`rollback` is for a step that `may_skip`, or has a `scaler`."""
+        """`rollback` is for a step with `skip_nonfinite` or a `scaler`."""
         self.batches, self._numbers = batches, numbers
         self._state, self._scaler, self._parallel = state, scaler, parallel
         # By each batch's id.
@@ -83,7 +87,7 @@ class Update:
         self.own_loss_weight = sum(loss_weights)
         # The processes add up their loss weights while the first forward pass runs.
         self._wait_for_total = processes.start_total([self.own_loss_weight])
-        self._may_skip, self._rollback = may_skip, rollback
+        self._skip_nonfinite, self._rollback = skip_nonfinite, rollback
         # Whether fp16's scale was too large, and whether nothing of this step is to be kept.
         self.overflowed = self.is_skipped = False
         self.is_stepping = False
@@ -205,30 +209,51 @@ class Update:
         self.optimizers.append(optimizer)
         # At a scale of 1, the run has diverged instead.
         may_overflow = self._scaler is not None and self._scaler.scale > 1
-        if not (may_overflow or self._may_skip):
+        may_skip = self._state.skipped_in_a_row < self._skip_nonfinite
+        if not (may_overflow or may_skip):
             return Verdict.STEP  # without a look, which would make the host wait for the device
         if not self.is_skipped:
             own_total = sum(loss for loss, _ in self._losses)
             has_bad_loss = processes.total([not math.isfinite(own_total)])[0] > 0
             if not has_bad_loss and (norm is None or norm.isfinite()):
                 return Verdict.STEP
-            self.overflowed = may_overflow
-            # An overflow in the backward pass alone has spoilt nothing but these gradients.
-            self.is_skipped = has_bad_loss or not may_overflow
-            if self.is_skipped and self._rollback:
-                self._rollback.keep_other_weights()
+            if may_overflow and not (has_bad_loss and self._skip_nonfinite):
+                self.overflowed = True
+                # An overflow in the backward pass alone has spoilt nothing but these gradients.
+                if not has_bad_loss:
+                    return Verdict.OVERFLOW
+            elif not may_skip:
+                return Verdict.STEP  # and so to `Diverged`
+            self._skip()
         return Verdict.OVERFLOW if self.overflowed else Verdict.SKIP
 
-    def step(self, optimizer: Optimizer, reevaluate: closures.Closure) -> None:
+    def _skip(self) -> None:
+        assert self._rollback is not None
+        self.is_skipped = True
+        self._rollback.keep_other_weights()
+
+    def judge_again(self, optimizer: Optimizer, norm: Tensor | None) -> None:
+        """Inside a closure. It ends the optimizer's step if the new gradients are bad."""
+        can_go_back = self._rollback is not None and self._rollback.has_kept(optimizer)
+        if can_go_back and (verdict := self.judge(optimizer, norm)) is not Verdict.STEP:
+            raise _BadPass(verdict)
+
+    def step(self, optimizer: Optimizer, reevaluate: closures.Closure) -> Verdict:
         def last_loss() -> Tensor:
             shares = (loss * (weight / self.own_loss_weight) for loss, weight in self._losses)
             return self.mean_over_processes(sum(shares), optimizer)
 
         if self._rollback:
-            self._rollback.before_stepping(optimizer)
+            self._rollback.before_stepping(optimizer, closures.may_reevaluate(optimizer))
         self.is_stepping = True
-        closures.step(optimizer, reevaluate, last_loss)
-        self.is_stepping = False
+        try:
+            closures.step(optimizer, reevaluate, last_loss)
+        except _BadPass as bad:
+            self._skip()
+            return bad.args[0]
+        finally:
+            self.is_stepping = False
+        return Verdict.STEP
 
     def finish(self) -> None:
         """After `train_step`: take back a skipped step, and move the loss scale."""

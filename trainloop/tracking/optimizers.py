@@ -23,9 +23,17 @@ _IN_GROUP = re.compile(r"(.+)\.param_groups(?:\.(\d+)(?:\.([^.]+).*)?)?")
 
 def is_optimizer(value: Any) -> bool:
     """One of torch's, or a wrapper that acts as one without being a subclass."""
-    return isinstance(value, Optimizer) or (
-        hasattr(type(value), "step") and hasattr(value, "param_groups")
-    )
+    if isinstance(value, Optimizer):
+        return True
+    cls = type(value)
+    members = getattr(value, "__dict__", {}).values() if hasattr(cls, "__getattr__") else ()
+    can_step = hasattr(cls, "step") or any(isinstance(one, Optimizer) for one in members)
+    return can_step and hasattr(value, "param_groups")
+
+
+def keeps_sample_gradients(optimizer: Any) -> bool:
+    """Opacus's does. It makes each gradient anew from those, whatever was done to it before."""
+    return hasattr(type(optimizer), "grad_samples")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
