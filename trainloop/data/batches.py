@@ -89,6 +89,10 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
 
 def count_samples(batch: Any) -> int:
     """As the batch states it, or else as its first member that holds any samples shows it."""
+    if type(batch) in (dict, list):  # the usual batch, which this keeps quick
+        first = next(iter(batch.values() if type(batch) is dict else batch), None)
+        if type(first) is Tensor and first.ndim:
+            return first.shape[0]
     found = _count(batch, siblings=[], depth=0)
     return count_items(batch) if found is None else found
 
