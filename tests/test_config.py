@@ -17,8 +17,7 @@ from trainloop import TrainConfig, UsageError
         ({"epochs": 1, "clip_grad_norm": math.nan}, "more than 0"),
         ({"epochs": 1, "patience": 2}, "needs train.monitor"),
         ({"epochs": 1, "compile": "yes"}, "one of true, false, default"),
-        ({"epochs": 1, "checkpoint_dir": "s3://bucket/run"}, r"a URL \(s3://\)"),
-        ({"epochs": 1, "checkpoint_dir": Path("gs://bucket") / "run"}, r"a URL \(gs://\)"),
+        ({"epochs": 1, "work_dir": "s3://bucket/run"}, "train.work_dir is a URL"),
     ],
 )
 def test_bad_settings_are_named(config, message):

@@ -1,7 +1,15 @@
 """A small PyTorch training loop that resumes bit for bit."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    _is_command = os.path.basename(sys.argv[0]).startswith(("trainloop", "-m"))
+    raise (SystemExit if _is_command else ImportError)(
+        "trainloop needs Linux or macOS, so on Windows run it under WSL."
+    )
 
 from trainloop.config import TrainConfig
 from trainloop.errors import Diverged, Interrupted, ResumeError, SaveError, UsageError

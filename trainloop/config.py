@@ -56,7 +56,9 @@ class TrainConfig:
     """Use only deterministic kernels. "warn" lets an operation without one run, and names it."""
 
     checkpoint_dir: str | Path | None = "ckpt"
-    """The run's folder, for checkpoints and logs. A run in it is continued. None writes nothing."""
+    """The run's folder or URL. A run in it is continued. None writes nothing."""
+    work_dir: str | Path | None = None
+    """Where a run in a bucket or on a mounted drive works. None is in the user's cache folder."""
     save_every_epochs: int | None = 1
     """Keep a checkpoint after every so many epochs. The last step is always saved."""
     save_every_steps: int | None = None
@@ -107,16 +109,15 @@ class TrainConfig:
             )
         if self.checkpoint_dir == "":
             raise UsageError("train.checkpoint_dir is empty: name a folder, or null for none")
-        if scheme := url_scheme(self.checkpoint_dir):
-            raise UsageError(
-                f"train.checkpoint_dir is a URL ({scheme}://), and trainloop writes only to "
-                "folders. Name one on a disk that outlives this machine."
-            )
+        if url_scheme(self.work_dir):
+            raise UsageError("train.work_dir is a URL, and must be a folder on this machine's disk")
 
     @property
     def folder(self) -> Path | None:
-        """`checkpoint_dir` as a path, with `~` expanded."""
-        return None if self.checkpoint_dir is None else Path(self.checkpoint_dir).expanduser()
+        """`checkpoint_dir` as a path, with `~` expanded. None for a URL."""
+        if self.checkpoint_dir is None or url_scheme(self.checkpoint_dir):
+            return None
+        return Path(self.checkpoint_dir).expanduser()
 
     @property
     def best_mode(self) -> str:

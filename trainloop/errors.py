@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 # On one of these a run finishes its step, saves, and raises `Interrupted`.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class TrainloopError(Exception):

@@ -1,4 +1,4 @@
-"""Reading the text files that users write or edit."""
+"""Reading the text files that users write or edit, and telling where text is written to."""
 
 import json
 from contextlib import suppress
@@ -27,3 +27,8 @@ def parse_json_lines(data: bytes) -> list[dict[str, Any]]:
         with suppress(ValueError):
             found.append(json.loads(line))
     return [value for value in found if isinstance(value, dict)]
+
+
+def is_terminal(stream: Any) -> bool:
+    """A standard stream is None if the process was started with it closed."""
+    return stream is not None and not getattr(stream, "closed", False) and stream.isatty()

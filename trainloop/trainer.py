@@ -203,6 +203,7 @@ class Trainer:
             )
             if self.eval_loader is not None:
                 self.__try_evaluation(attempt, plan)
+            attempt = attempt.taken_over()
             saved = attempt.read_checkpoint()
 
             self.__tracking, self.__is_torn, self.__attempt = tracking, True, attempt
@@ -578,7 +579,11 @@ class Trainer:
                 if self.__attempt:
                     self.__attempt.wait_for_save()  # it may be writing that very checkpoint
                 tracking = self.__tracking or self.__start_tracking(self.__watch_data(parts))
-                stack.enter_context(borrowing_checkpoint(checkpoint, tracking.tracker, self.state))
+                stack.enter_context(
+                    borrowing_checkpoint(
+                        checkpoint, self.config.work_dir, tracking.tracker, self.state
+                    )
+                )
             if self.__tracking:
                 stack.enter_context(self.__tracking.evaluating(self.__eval_data.close))
             stack.enter_context(self.state.rng.preserved())

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -152,9 +153,13 @@ def test_an_error_in_any_operation_stops_the_run_with_its_cause(scenario, monkey
     run = scenario()
     os.rename("ckpt", "start")
 
+    may_fail = []
+
     def fail(number, calls, name, args):
         calls.append(name)
         if len(calls) == number:
+            callers = {frame.name for frame in traceback.extract_stack()}
+            may_fail[:] = [callers & {"_prune", "clear_scratch"}]
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     for number in range(1, 1000):
@@ -166,8 +171,10 @@ def test_an_error_in_any_operation_stops_the_run_with_its_cause(scenario, monkey
             except SaveError as error:
                 assert "No space left" in str(error)
             else:
-                assert len(calls) < number, f"the error in {calls[number - 1]} was swallowed"
-                break
+                if len(calls) < number:
+                    break
+                # Only a prune and the clearing of leftovers may fail, and are tried again.
+                assert may_fail[0], f"the error in {calls[number - 1]} was swallowed"
         assert_recovers("ckpt", reference, scenario)
         shutil.rmtree("ckpt")
     assert number > 50

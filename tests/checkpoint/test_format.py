@@ -84,7 +84,7 @@ def test_a_run_says_so_if_its_batches_now_have_other_weights(capsys):
     assert "other weights" not in capsys.readouterr().out
     for loss_fn, change in (
         (lambda scores, labels: F.cross_entropy(scores, labels, reduction="sum"), "is a sum"),
-        (lambda scores, labels: F.cross_entropy(scores, labels, ignore_index=0), "the weight 4"),
+        (lambda scores, labels: F.cross_entropy(scores, labels, ignore_index=0), "had the weight"),
     ):
         PROGRAMS["best"](loss_fn=loss_fn, checkpoint_dir=None).fit("ckpt", allow_change="loss_fn")
         assert capsys.readouterr().out.count(change) == 1

@@ -119,8 +119,8 @@ def test_init_copies_a_recipe_and_never_overwrites(cli):
     assert "Did you mean gan?" in cli("init", "gna")[1]
 
 
-@pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/run", "simplecache::gs://bucket/run"])
-def test_a_url_is_refused_wherever_a_path_goes(cli, url):
+@pytest.mark.parametrize("url", ["s4://me:hunter2@bucket/run", "simplecache::gs://bucket/run"])
+def test_a_url_of_an_unknown_kind_is_refused_wherever_a_path_goes(cli, url):
     cli("r.yaml")
     shutil.copytree("ckpt", url, symlinks=True)  # a local folder that the URL's text would name
     before = set(Path().iterdir())

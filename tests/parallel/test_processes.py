@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.checkpoint.servers import free_port
 from tests.support import ENVIRONMENT, ROOT, checkpoints, python, rows
 
 pytestmark = pytest.mark.xdist_group("torchrun")
@@ -27,11 +28,6 @@ LAUNCHES = {
     1: ["continue_on_another_size"],
     4: ["continue_on_another_size", "evaluation"],
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def torchrun(processes, *arguments, port=None, gpus=2, **options):
@@ -205,6 +201,33 @@ def test_two_nodes_are_preempted_and_resume(reference):
     assert (os.readlink("ckpt/latest"), Path("ckpt/status").read_text()) == ("step_8", "paused\n")
     finish(*nodes("none"))
     assert (digest("ckpt"), rows()) == reference
+
+
+NODE = """
+import os, sys
+from tests.support import *
+from trainloop.parallel.processes import rank
+from trainloop.run import sharing
+
+can_see = sharing._can_see  # the nodes are on one machine, and must not use that
+sharing._can_see = lambda *arguments: rank() == 0 and can_see(*arguments)
+url, options = sys.argv[1], {"loader": SeededLoader(Augmented(40), 4), "device": "cpu"}
+expected = build_full(checkpoint_dir=None, **options).fit().digest
+for number, stop in enumerate([3, 7, None]):
+    disk = f"disk{number}.{rank()}"
+    (trainer := build_full(checkpoint_dir=url, work_dir=disk, stop_at_step=stop, **options)).fit()
+assert trainer.state.digest == expected
+assert trainer.evaluate(checkpoint=url) == trainer.state.metrics
+"""
+
+
+def test_nodes_need_no_shared_disk_with_a_store():
+    Path("node.py").write_text(NODE)
+    # Only the main process can see a store in its memory.
+    flags, port = ["--nnodes=2", "node.py", "memory://bucket/run"], free_port()
+    nodes = [torchrun(1, f"--node-rank={n}", *flags, port=port, gpus=math.inf) for n in (0, 1)]
+    assert "Continuing from memory://bucket/run/step_7" in finish(*nodes)
+    assert not list(Path().glob("disk*.1/*"))
 
 
 def test_verify_on_two_processes():

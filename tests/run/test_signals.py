@@ -15,6 +15,7 @@ import pytest
 from tests.support import ENVIRONMENT, ROOT, build, build_full, checkpoints, noise, python, rows
 from trainloop import Interrupted, Trainer
 from trainloop.checkpoint import files, manifest
+from trainloop.checkpoint.lock import is_locked
 
 
 class Signalled(Trainer):
@@ -212,11 +213,11 @@ def test_the_whole_process_group_is_signalled_with_workers_running(method, numbe
 def test_a_killed_run_leaves_no_lock_and_no_worker(method):
     job = start_job(method, stdout=subprocess.PIPE)
     try:
-        assert files.is_locked(Path("ckpt"))
+        assert is_locked(Path("ckpt"))
         os.killpg(job.pid, signal.SIGSTOP)  # so that the workers outlive it for a while
         job.kill()
         job.wait()
-        assert not files.is_locked(Path("ckpt"))
+        assert not is_locked(Path("ckpt"))
         os.killpg(job.pid, signal.SIGCONT)
         job.communicate(timeout=20)  # the pipe ends with the last process
     finally:

@@ -5,7 +5,7 @@ import fcntl
 import mmap
 import os
 import shutil
-import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +13,11 @@ from typing import Any
 
 import xxhash
 
-from trainloop.errors import ResumeError, SaveError
+from trainloop.errors import SaveError
 
 # Whatever starts with this is unfinished work, and is removed at the next start.
 SCRATCH_PREFIX = ".tmp-"
 CHUNK_BYTES = 32 * 2**20
-_held_locks: set[int] = set()
 
 
 @contextmanager
@@ -34,12 +33,24 @@ def scratch_for(path: Path) -> Path:
     return path.with_name(SCRATCH_PREFIX + path.name.replace("tfevents", ""))
 
 
+def unique_scratch_for(path: Path) -> Path:
+    """For a folder, since an earlier one may have resisted its removal."""
+    return scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}"))
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS's fsync leaves the data in the drive's cache
+        with suppress(OSError):  # a network drive has no such call
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def make_folder(path: Path) -> None:
@@ -47,6 +58,14 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         sync(path.parent)
+
+
+def make_private_folder(path: Path) -> None:
+    try:
+        make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise SaveError(f"cannot make {path}: {error.strerror}. Set train.work_dir.") from error
 
 
 def write(path: Path, chunks: Iterable[Any]) -> None:
@@ -59,7 +78,7 @@ def write(path: Path, chunks: Iterable[Any]) -> None:
                 view = view[_write_direct(descriptor, view) :]
             while view:
                 view = view[os.write(descriptor, view) :]
-        os.fsync(descriptor)
+        _flush(descriptor)
     finally:
         os.close(descriptor)
 
@@ -117,15 +136,23 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     if not path.name.startswith(SCRATCH_PREFIX):
-        hidden = scratch_for(path)
+        hidden = unique_scratch_for(path)
         move(path, hidden)
         path = hidden
     shutil.rmtree(path)
 
 
+def discard(path: Path) -> None:
+    """Remove what can be removed. On NFS, a file that another process has open cannot."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
 def clear_scratch(folder: Path) -> None:
     for path in list(folder.glob(f"{SCRATCH_PREFIX}*")):
-        remove(path)
+        discard(path)
 
 
 def hash_file(path: Path) -> str:
@@ -139,55 +166,3 @@ def hash_file(path: Path) -> str:
             with mmap.mmap(file.fileno(), length, flags, mmap.PROT_READ, offset=offset) as piece:
                 hasher.update(piece)
     return hasher.hexdigest()
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The kernel drops this lock with the process, so it is never stale."""
-    with explaining_failure(folder):
-        make_folder(folder)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    _held_locks.add(descriptor)
-    try:
-        if not _try_lock(descriptor, folder):
-            time.sleep(0.2)  # `inspect` holds it for an instant
-            if not _try_lock(descriptor, folder):
-                raise ResumeError(
-                    f"another run is using {folder}. Stop it, or choose another "
-                    "train.checkpoint_dir."
-                )
-        yield
-    finally:
-        _held_locks.discard(descriptor)
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int, folder: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise SaveError(
-            f"cannot lock {folder}: {error}. Choose a train.checkpoint_dir on a file system with "
-            "flock."
-        ) from error
-    return True
-
-
-def is_locked(folder: Path) -> bool:
-    with suppress(FileNotFoundError), (folder / ".lock").open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def _release_in_child() -> None:
-    # A forked worker may outlive its killed parent for a moment, and would keep the lock.
-    while _held_locks:
-        os.close(_held_locks.pop())
-
-
-os.register_at_fork(after_in_child=_release_in_child)

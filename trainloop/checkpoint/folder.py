@@ -5,19 +5,22 @@ It needs no torch, so that `inspect` answers at once.
 
 import errno
 import os
-from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from trainloop.checkpoint import files, log_ends, manifest
 from trainloop.checkpoint.history import History
+from trainloop.checkpoint.lock import Lock
 from trainloop.checkpoint.manifest import CHECKPOINT_NAME, MANIFEST, SAFETY_FILE, Manifest
-from trainloop.config import url_scheme
 from trainloop.errors import DamagedCheckpoint, ResumeError, suggest
 
 _SAFETY_SAVES_KEPT = 2
 _POINTERS = ("latest", "best")
+# Kept on the disk beside the history's own size, to record that the disk is full.
+_RESERVED_BYTES = 2**15
 
 
 class Checkpoint(NamedTuple):
@@ -25,6 +28,11 @@ class Checkpoint(NamedTuple):
 
     path: Path
     manifest: Manifest
+    # What the user calls it, where that is not its path.
+    label: str | None = None
+
+    def __str__(self) -> str:
+        return self.label or str(self.path)
 
     @property
     def name(self) -> str:
@@ -40,21 +48,12 @@ class Checkpoint(NamedTuple):
 
 def find_checkpoint(path: str | Path) -> Path:
     """The checkpoint's own folder. A run's folder stands for its newest checkpoint."""
-    refuse_url(path)
     path = Path(path).expanduser()
     if not path.is_dir():
         raise ResumeError(_why_no_checkpoint(path))
     if os.path.lexists(path / "latest"):
         return find_checkpoint(path / "latest")
     return path.parent / os.readlink(path) if path.is_symlink() else path
-
-
-def refuse_url(path: str | Path) -> None:
-    """Even if a local folder has that name: nobody may think that their run is in a bucket."""
-    if scheme := url_scheme(path):
-        raise ResumeError(
-            f"trainloop cannot open a URL ({scheme}://). Copy the checkpoint to a folder first."
-        )
 
 
 def _why_no_checkpoint(path: Path) -> str:
@@ -66,12 +65,6 @@ def _why_no_checkpoint(path: Path) -> str:
     return problem
 
 
-def open_checkpoint(path: str | Path, only: Container[str] | None = None) -> Checkpoint:
-    """The checkpoint at `path`, verified. With `only`, no other file is looked at."""
-    path = find_checkpoint(path)
-    return Checkpoint(path, manifest.verify(path, only))
-
-
 class RunFolder:
     """After a kill or a power cut at any moment, each checkpoint that has a manifest is whole.
 
@@ -79,13 +72,78 @@ class RunFolder:
     later ones move to `aside/N`. Only the process that holds the folder's lock may change it.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.history = History(path)
+    # Whether this is the working folder of a run whose home is a store.
+    is_mirrored = False
+
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        """`label` is what the user calls it, where that is not its path."""
+        self.path, self.label = path, label or str(path)
+        self.history = History(path, self.changing)
+        self._lock: Lock | None = None
+        self._one_change_at_a_time = threading.RLock()
         # What pruning may remove, oldest first. Listed once, since a folder may hold thousands.
         self._saves: _Saves | None = None
+        self._has_leftovers = False
+
+    def label_of(self, path: Path) -> str:
+        if self.label == str(self.path) or not path.is_relative_to(self.path):
+            return str(path)
+        return f"{self.label}/{path.relative_to(self.path)}".removesuffix("/.")
+
+    # The right to change it.
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with closing(Lock(self.path, self.label)) as self._lock:
+            self._lock.reserve(self.history.size + _RESERVED_BYTES)
+            try:
+                yield
+            finally:
+                self.release_space()
+
+    def release_space(self) -> None:
+        """Before the run's end is recorded, which must work on a full disk too."""
+        if self._lock:
+            self._lock.reserve(0)
+
+    def check_lock(self) -> None:
+        """Raises if the folder has been removed, or replaced by another run's."""
+        if self._lock:
+            self._lock.check()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self._one_change_at_a_time, files.explaining_failure(self.path):
+            self.check_lock()
+            yield
+
+    # A mirrored folder has these three to do. A plain one is complete as it stands.
+
+    def take_over(self, may_train: bool) -> None:
+        """Once the settings have passed their check, and before the first change."""
+
+    def check(self) -> None:
+        """Raises if the run must not go on."""
+
+    def flush(self, is_hurried: bool = False) -> None:
+        """Wait until all changes would survive the loss of this machine, or raise."""
 
     # What it holds.
+
+    def open(self, path: Path, needed: Callable[[Manifest], Container[str] | None]) -> Checkpoint:
+        """The checkpoint that `path` leads to, with the files that are `needed` verified."""
+        path = self.find(path)
+        return self.verify(path, needed(self.read(path).manifest))
+
+    def find(self, path: Path) -> Path:
+        return find_checkpoint(path)
+
+    def read(self, path: Path) -> Checkpoint:
+        """Only its manifest is checked."""
+        return Checkpoint(path, manifest.read(path), self.label_of(path))
+
+    def verify(self, path: Path, only: Container[str] | None = None) -> Checkpoint:
+        return Checkpoint(path, manifest.verify(path, only), self.label_of(path))
 
     def names(self, links: bool = False) -> list[str]:
         """Epoch checkpoints in order, then step checkpoints in order."""
@@ -114,19 +172,20 @@ class RunFolder:
         return [name for name in _POINTERS if (self.path / name).is_symlink()]
 
     def newest_intact(
-        self, try_reading: Callable[[Checkpoint], object]
+        self, try_reading: Callable[[Checkpoint], object] | None
     ) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to continue from, verified, and what is wrong with each newer one.
 
         `try_reading` raises `DamagedCheckpoint` for one that is whole, but cannot be opened.
+        Without it, only manifests are read.
         """
         kinds = self.names_by_kind()
         problems: dict[str, str] = {}
         while candidates := self._newest_of_each(kinds, problems):
             newest = max(candidates, key=lambda candidate: candidate.save_point)
             try:
-                manifest.verify(newest.path)
-                try_reading(newest)
+                if try_reading:
+                    try_reading(self.verify(newest.path))
             except DamagedCheckpoint as error:
                 problems[newest.name] = str(error)
             else:
@@ -134,8 +193,13 @@ class RunFolder:
                 return newest, newer + self._missing_latest()
         if found := [*problems.values(), *self._missing_latest()]:
             raise ResumeError(
-                f"{self.path} holds no intact checkpoint:\n  " + "\n  ".join(found[:10]) + "\n"
+                f"{self.label} holds no intact checkpoint:\n  " + "\n  ".join(found[:10]) + "\n"
                 "Restore one from a backup, or start over with --restart."
+            )
+        if self.history.has_had_checkpoint():
+            raise ResumeError(
+                f"{self.label} once had a checkpoint, and has none now. Restore one from a backup, "
+                "or start over with --restart."
             )
         return None, []
 
@@ -147,7 +211,7 @@ class RunFolder:
                 if name in problems:
                     continue
                 try:
-                    found.append(_read_under_own_name(self.path / name))
+                    found.append(_under_own_name(self.read(self.path / name)))
                     break
                 except DamagedCheckpoint as error:
                     problems[name] = str(error)
@@ -156,7 +220,9 @@ class RunFolder:
     def _missing_latest(self) -> list[str]:
         latest = self.path / "latest"
         is_missing = latest.is_symlink() and not latest.exists()
-        return [f"{self.path / os.readlink(latest)} is missing"] if is_missing else []
+        return (
+            [f"{self.label_of(self.path / os.readlink(latest))} is missing"] if is_missing else []
+        )
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         """Whether it is one of this run's own, and not set aside or from elsewhere."""
@@ -174,21 +240,25 @@ class RunFolder:
 
     def stage(self, name: str) -> Path:
         """A new hidden folder, to write a checkpoint's files into."""
-        staging = files.scratch_for(self.path / name)
+        self.check_lock()
+        staging = files.unique_scratch_for(self.path / name)
         staging.mkdir()
         return staging
 
     def commit(self, staging: Path, saved: Manifest, keep_last: int | None) -> None:
         """Give the staged files their manifest and their name, move the links, and then prune."""
         for path in log_ends.paths(self.path).values():
-            files.sync(path)  # the manifest says where the logs end, so they must be on disk
-        files.write(staging / MANIFEST, [manifest.serialize(saved)])
-        self._publish(Checkpoint(staging, saved))
-        self._point_to(saved)
-        if saved["lacks"]:  # the earlier ones may be the only ones that the run can go on from
-            self._saves = None
-        else:
-            self._prune(saved, keep_last)
+            with suppress(FileNotFoundError):  # a log that is deleted costs no checkpoint
+                files.sync(path)  # the manifest says where the logs end, so they must be on disk
+        with self.changing():
+            files.write(staging / MANIFEST, [manifest.serialize(saved)])
+            self._publish(Checkpoint(staging, saved))
+            self._point_to(saved)
+            self.history.note_save()
+            if saved["lacks"]:  # the earlier ones may be the only ones that the run can go on from
+                self._saves = None
+            else:
+                self._prune(saved, keep_last)
 
     def _publish(self, staged: Checkpoint) -> None:
         files.sync(staged.path)
@@ -213,6 +283,8 @@ class RunFolder:
 
     def _prune(self, newest: Manifest, keep_last: int | None) -> None:
         name = newest["names"][0]
+        if self._has_leftovers:
+            files.clear_scratch(self.path)
         if self._saves is None:
             self._saves = self._list_saves(before=name, with_regular=keep_last is not None)
         safety, regular = self._saves
@@ -234,17 +306,27 @@ class RunFolder:
 
     def _remove_oldest(self, names: list[str], keep: int, spare: str | None) -> None:
         for name in [name for name in names[:-keep] if name != spare]:
-            names.remove(name)
-            if checkpoint := self._prunable(name):
-                for alias in checkpoint.manifest["names"][1:]:
-                    files.point(self.path / alias, None)
-                files.remove(checkpoint.path)
+            self.check_lock()
+            try:
+                if checkpoint := self._prunable(name):
+                    for alias in checkpoint.manifest["names"][1:]:
+                        files.point(self.path / alias, None)
+                    self._remove(checkpoint.path)
+            except OSError:  # the next prune tries again
+                self._has_leftovers = True
+            else:
+                names.remove(name)
+
+    def _remove(self, checkpoint: Path) -> None:
+        files.remove(checkpoint)
 
     def _prunable(self, name: str) -> Checkpoint | None:
         """The checkpoint, unless it is damaged, or someone has renamed it or added a file to it."""
         with suppress(ResumeError):
-            checkpoint = _read_under_own_name(self.path / name)
-            if set(os.listdir(checkpoint.path)) <= {*checkpoint.manifest["files"], MANIFEST}:
+            path = self.path / name
+            checkpoint = _under_own_name(Checkpoint(path, manifest.read(path)))
+            visible = {file for file in os.listdir(path) if not file.startswith(".")}
+            if visible <= {*checkpoint.manifest["files"], MANIFEST}:
                 return checkpoint
         return None
 
@@ -255,7 +337,7 @@ class RunFolder:
 
         Returns the folder to which any later checkpoints have moved.
         """
-        with files.explaining_failure(self.path):
+        with self.changing():
             files.clear_scratch(self.path)
             if start is None:
                 aside = self._set_aside(after=None)
@@ -268,7 +350,10 @@ class RunFolder:
             copies = [] if is_here else self._stage_copies(start)
             aside = self._set_aside(after=start if is_here else None)
             ends = start.manifest["logs"]["marks"]
-            log_ends.rewind(self.path, ends, source=self.path if is_here else home)
+            if is_here:
+                log_ends.rewind(self.path, ends, self.path, start.save_point)
+            else:
+                log_ends.rewind(self.path, ends, source=home)
             for staged in copies:
                 self._publish(staged)
             self._point_to(start.manifest)
@@ -285,9 +370,7 @@ class RunFolder:
         if not later and not log_ends.have_other_content(self.path, ends):
             return None
 
-        taken = [int(path.name) for path in self.path.glob("aside/*") if path.name.isdigit()]
-        aside = self.path / "aside" / str(max(taken, default=0) + 1)
-        files.make_folder(aside)
+        aside = self._new_aside()
         log_ends.copy_logs(self.path, aside)
         for name in self.pointers():
             files.point(self.path / name, None)
@@ -299,26 +382,32 @@ class RunFolder:
                 files.move(self.path / name, aside / name)
         return aside
 
+    def _new_aside(self) -> Path:
+        taken = [int(path.name) for path in self.path.glob("aside/*") if path.name.isdigit()]
+        aside = self.path / "aside" / str(max(taken, default=0) + 1)
+        files.make_folder(aside)
+        return aside
+
     def _stage_copies(self, start: Checkpoint) -> list[Checkpoint]:
         """Copy in `start` and the best checkpoint that it names, so this folder stands alone."""
-        best = self._find_best_of(start)
+        best = self.find_best_of(start)
         originals = [best, start] if best and best.name != start.name else [start]
-        copies = []
-        for original in originals:
-            staging = self.stage(original.name)
-            for name in (*original.manifest["files"], MANIFEST):
-                files.write(staging / name, files.read_chunks(original.path / name))
-            copies.append(Checkpoint(staging, original.manifest))
-        return copies
+        return list(map(self._stage_copy, originals))
 
-    def _find_best_of(self, start: Checkpoint) -> Checkpoint | None:
+    def _stage_copy(self, original: Checkpoint) -> Checkpoint:
+        staging = self.stage(original.name)
+        for name in (*original.manifest["files"], MANIFEST):
+            files.write(staging / name, files.read_chunks(original.path / name))
+        return Checkpoint(staging, original.manifest)
+
+    def find_best_of(self, start: Checkpoint) -> Checkpoint | None:
         """Look next to `start`, and then here: what is in `aside/` may have its best here."""
         best = start.manifest["state"]["best"]
         if best is None:
             return None
         for folder in (start.path.parent, self.path):
             with suppress(ResumeError):
-                found = open_checkpoint(folder / best["checkpoint"])
+                found = self.verify(folder / best["checkpoint"])
                 if found.manifest["state"]["best"] == best:
                     return found
         return None
@@ -331,10 +420,9 @@ class _Saves(NamedTuple):
     regular: list[str]
 
 
-def _read_under_own_name(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint(path, manifest.read(path))
-    if checkpoint.name != path.name:
-        raise DamagedCheckpoint(f"{path} is a copy of {checkpoint.name}")
+def _under_own_name(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.name != checkpoint.path.name:
+        raise DamagedCheckpoint(f"{checkpoint} is a copy of {checkpoint.name}")
     return checkpoint
 
 

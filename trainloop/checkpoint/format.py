@@ -12,20 +12,22 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trainloop import bulk
+from trainloop.checkpoint import places
 from trainloop.checkpoint.encoding import Encoder, decode
-from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
+from trainloop.checkpoint.folder import Checkpoint
 from trainloop.checkpoint.manifest import (
     GLOBAL_TENSORS_FILE,
     GLOBALS_FILE,
     MODEL_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
+    Manifest,
 )
 from trainloop.errors import DamagedCheckpoint, TrainloopError, UsageError
 from trainloop.state import RunState
 from trainloop.tracking.captured import Captured
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
 _OTHER_TENSORS_FILE = "state.safetensors"
 # Its tensors are stacked copies, which training cannot change.
 COLUMNS_FILE = "columns.safetensors"
@@ -74,7 +76,7 @@ def encode(captured: Captured, state: RunState) -> Encoded:
         trees[GLOBALS_FILE] = variables.encode(captured.globals, "")
     tensors = {
         MODEL_FILE: model.tensors,
-        _OPTIMIZER_FILE: optimizers.tensors,
+        OPTIMIZER_FILE: optimizers.tensors,
         _OTHER_TENSORS_FILE: {k: v for k, v in rest.tensors.items() if k not in rest.columns},
         COLUMNS_FILE: {k: v for k, v in rest.tensors.items() if k in rest.columns},
         GLOBAL_TENSORS_FILE: variables.tensors,
@@ -99,7 +101,7 @@ def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
     except TrainloopError:
         raise
     except Exception as error:
-        raise DamagedCheckpoint(f"{checkpoint.path} cannot be read: {error!r}") from error
+        raise DamagedCheckpoint(f"{checkpoint} cannot be read: {error!r}") from error
 
 
 def _load(checkpoint: Checkpoint, name: str, copied: bool = False) -> dict[str, Tensor]:
@@ -145,7 +147,7 @@ def read(
             captured.globals = decode(_parse(checkpoint, GLOBALS_FILE), tensors)
         if optimizers:
             captured.owns_optimizers = optimizers == "copied"
-            tensors = _load(checkpoint, _OPTIMIZER_FILE, copied=captured.owns_optimizers)
+            tensors = _load(checkpoint, OPTIMIZER_FILE, copied=captured.owns_optimizers)
             captured.optimizers = decode(tree["optimizers"], tensors)
             if "training" in tree:
                 captured.training_weights = decode(tree["training"], tensors)
@@ -155,17 +157,15 @@ def read(
 @bulk.collector_paused()
 def read_weights(path: str | Path, only_model: bool) -> dict[str, dict[str, Any]]:
     """Each module's weights by its path. It verifies and reads only the files that hold them."""
-    needed = [_weights_file(open_checkpoint(path, only=())), MODEL_FILE]
-    if not only_model:
-        needed.append(_OTHER_TENSORS_FILE)
-    checkpoint = open_checkpoint(path, only=needed)
-    with malformed_as_damage(checkpoint):
+    tensor_files = [MODEL_FILE] if only_model else [MODEL_FILE, _OTHER_TENSORS_FILE]
+    opened = places.opened(path, lambda manifest: [_weights_file(manifest), *tensor_files])
+    with opened as checkpoint, malformed_as_damage(checkpoint):
         rest = None if only_model else _load(checkpoint, _OTHER_TENSORS_FILE)
         return _decode_weights(checkpoint, rest)
 
 
-def _weights_file(checkpoint: Checkpoint) -> str:
-    return STATE_FILE if checkpoint.manifest["format"] == 1 else WEIGHTS_FILE
+def _weights_file(manifest: Manifest) -> str:
+    return STATE_FILE if manifest["format"] == 1 else WEIGHTS_FILE
 
 
 def _parse(checkpoint: Checkpoint, name: str) -> Any:
@@ -174,7 +174,7 @@ def _parse(checkpoint: Checkpoint, name: str) -> Any:
 
 def _decode_weights(checkpoint: Checkpoint, rest: dict[str, Tensor] | None) -> dict[str, Any]:
     """The model's, and those of the other modules if their tensors are given as `rest`."""
-    tree = _parse(checkpoint, _weights_file(checkpoint))
+    tree = _parse(checkpoint, _weights_file(checkpoint.manifest))
     weights = {"model": decode(tree["model"], _load(checkpoint, MODEL_FILE))}
     if rest is not None:
         weights |= decode(tree["weights"], rest)

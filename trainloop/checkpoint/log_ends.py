@@ -3,13 +3,17 @@
 Logs only grow, so a checkpoint records their sizes, and cutting one back parses nothing.
 """
 
+import codecs
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from trainloop.checkpoint import files
+from trainloop.text import parse_json_lines
 
 # For each log, its `size` and the hash of its `tail`. The manifest calls them "marks".
 LogEnds = dict[str, dict[str, Any]]
@@ -78,8 +82,13 @@ def copy_logs(source: Path, target: Path) -> None:
             files.replace(copied, files.read_chunks(path))
 
 
-def rewind(folder: Path, saved: LogEnds, source: Path) -> None:
-    """Make the logs in `folder` what those in `source` were at the checkpoint."""
+def rewind(
+    folder: Path, saved: LogEnds, source: Path, save_point: tuple[int, bool] | None = None
+) -> None:
+    """Make the logs in `folder` what those in `source` were at the checkpoint.
+
+    With its `save_point`, a log that someone has edited keeps what belongs to earlier steps.
+    """
     files.make_folder(folder / "tensorboard")
     files.clear_scratch(folder / "tensorboard")
     for name, path in paths(folder).items():
@@ -87,9 +96,44 @@ def rewind(folder: Path, saved: LogEnds, source: Path) -> None:
         size = _valid_size(original, saved.get(name))
         if original == path and path.exists() and size == _size(path):
             continue
+        content: Iterable[bytes] = files.read_chunks(original, size) if size else ()
+        if save_point and not size and _size(original) and saved.get(name, {}).get("size"):
+            content = (_earlier_rows if name == "metrics" else _earlier_events)(
+                original, save_point
+            )
         if name == "events" and path.exists():
             # A running TensorBoard notices a new file, but not an old one that has shrunk.
             path = path.with_name(_EVENTS.format(int(path.name.split(".")[3]) + 1))
-        files.replace(path, files.read_chunks(original, size) if size else ())
+        files.replace(path, content)
     for outdated in _event_files(folder)[:-1]:
         files.remove(outdated)
+
+
+def _earlier_rows(path: Path, save_point: tuple[int, bool]) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for line in file:
+            for row in parse_json_lines(line):
+                if _is_earlier(row.get("step"), row, save_point):
+                    yield line.removeprefix(codecs.BOM_UTF8).strip() + b"\n"
+
+
+def _earlier_events(path: Path, save_point: tuple[int, bool]) -> Iterator[bytes]:
+    """A record is its length and a checksum, then an event and a checksum."""
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    with path.open("rb") as file, suppress(DecodeError):
+        while len(head := file.read(12)) == 12:
+            length = int.from_bytes(head[:8], "little") + 4
+            if file.tell() + length > _size(path):
+                return
+            rest = file.read(length)
+            event = Event.FromString(rest[:-4])
+            if _is_earlier(event.step, [one.tag for one in event.summary.value], save_point):
+                yield head + rest
+
+
+def _is_earlier(step: Any, names: Iterable[str], save_point: tuple[int, bool]) -> bool:
+    """A step's evaluation and its epoch's end come after a checkpoint whose evaluation was cut."""
+    is_after_evaluation = any(name.startswith(("eval/", "epoch/")) for name in names)
+    return isinstance(step, int | float) and (step, is_after_evaluation) <= save_point

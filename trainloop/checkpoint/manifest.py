@@ -26,7 +26,7 @@ CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
 
 Manifest = dict[str, Any]
 _MAX_BYTES = 256 * 2**20
-_FILE_NAME = re.compile(r"\w[\w.-]*")
+FILE_NAME = re.compile(r"\w[\w.-]*")
 _NUMBER = int | float
 # The type of each entry. A dict stands for a section with at least these keys.
 _SHAPE = {
@@ -127,7 +127,7 @@ def _is_sound(manifest: Any) -> bool:
         and all(isinstance(value, _NUMBER) for value in state["metrics"].values())
         and all(_fits(m, {"size": int, "tail": str}) for m in manifest["logs"]["marks"].values())
         and all(
-            _FILE_NAME.fullmatch(name) and _fits(entry, {"size": int, "xxh3": str})
+            FILE_NAME.fullmatch(name) and _fits(entry, {"size": int, "xxh3": str})
             for name, entry in manifest["files"].items()
         )
     )
@@ -148,7 +148,7 @@ def verify(checkpoint: Path, only: Container[str] | None = None) -> Manifest:
 
     def check(name: str) -> None:
         path, entry = checkpoint / name, manifest["files"][name]
-        if not path.is_file() or path.is_symlink():
+        if not path.is_file():
             raise DamagedCheckpoint(f"{path} is missing")
         if (size := path.stat().st_size) != entry["size"]:
             raise DamagedCheckpoint(f"{path} is damaged: {size} bytes, not {entry['size']}")

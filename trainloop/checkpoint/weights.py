@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from trainloop import secrets
 from trainloop.checkpoint import format
 from trainloop.errors import ResumeError, suggest
 from trainloop.tracking import modules
@@ -22,7 +23,9 @@ def read_weights(checkpoint: str | Path, module: str = "model") -> dict[str, Any
         n.removeprefix(prefix): w for n, w in by_name.get(owner, {}).items() if n.startswith(prefix)
     }
     if not chosen:
-        raise ResumeError(f"{checkpoint} holds no module {module}. {suggest(module, by_name)}")
+        raise ResumeError(
+            f"{secrets.hide(str(checkpoint))} holds no module {module}. {suggest(module, by_name)}"
+        )
     # A weight that two modules share is stored under the first of them.
     everything = {f"{path}.{name}": w for path in found for name, w in found[path].items()}
     return {
@@ -36,7 +39,7 @@ def load_weights(model: nn.Module, checkpoint: str | Path, module: str = "model"
 
     Args:
         model: It is filled in place, and returned. Every name and shape must match.
-        checkpoint: A checkpoint's folder, or a run's folder for its newest one.
+        checkpoint: A checkpoint's path or URL, or a run's for its newest one.
         module: The Trainer's attribute whose weights to take, or a part of it: "ema.module".
     """
     modules.restore(model, read_weights(checkpoint, module), module)

@@ -4,8 +4,6 @@ import cmath
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -25,9 +23,10 @@ Chunks = Mapping[str, Iterable[Any]]
 
 
 class Written(NamedTuple):
-    """A checkpoint that is on disk, and would survive a power cut."""
+    """A checkpoint that is on this disk, and would survive a power cut."""
 
-    path: Path
+    name: str
+    label: str
     digest: str
 
 
@@ -113,10 +112,10 @@ class CheckpointWriter:
                 whole: Manifest = draft | {"digest": manifest.digest_of(listing), "files": listing}
                 self._folder.commit(staging, whole, self._config.keep_last)
             except Exception:
-                with suppress(OSError):  # on a full disk, the history needs the space to say so
-                    files.remove(staging)
+                files.discard(staging)
+                self._folder.check_lock()  # which names the cause, if the folder is gone
                 raise
-        return Written(self._folder.path / name, whole["digest"])
+        return Written(name, self._folder.label_of(self._folder.path / name), whole["digest"])
 
     def _cancellable(self, chunks: Iterator[Any]) -> Iterator[Any]:
         for chunk in chunks:

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from trainloop.checkpoint.folder import Checkpoint, open_checkpoint
+from trainloop.checkpoint import places
+from trainloop.checkpoint.folder import Checkpoint
 
 _ROWS_SHOWN = 40
 
@@ -14,14 +15,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    first, second = map(open_checkpoint, options.paths)
-    if first.manifest["digest"] == second.manifest["digest"]:
-        print(f"The training state is bit-identical: digest {first.manifest['digest']}.")
+    if len(digests := set(map(_digest_of, options.paths))) == 1:
+        print(f"The training state is bit-identical: digest {digests.pop()}.")
         return 0
 
     from trainloop.hashing import content_hash
 
-    old, new = _leaves(first), _leaves(second)
+    with places.opened(options.paths[0]) as first, places.opened(options.paths[1]) as second:
+        old, new = _leaves(first), _leaves(second)
     names = [
         name
         for name in old | new
@@ -43,6 +44,13 @@ def run(options: Namespace) -> int:
     more = " --all lists them." if len(shown) < len(names) else ""
     print(f"{len(names)} of {len(old | new)} entries differ.{more}")
     return 1
+
+
+def _digest_of(location: str) -> str:
+    """From a store, only the manifest is fetched."""
+    needed = () if places.is_in_store(location) else None
+    with places.opened(location, lambda manifest: needed) as checkpoint:
+        return str(checkpoint.manifest["digest"])
 
 
 def _leaves(checkpoint: Checkpoint) -> dict[str, Any]:

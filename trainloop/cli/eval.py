@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from trainloop.checkpoint.folder import find_checkpoint
+from trainloop.checkpoint import places
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
 
@@ -14,10 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     loaded = recipe.load(options.recipe, options.changes)
-    checkpoint = find_checkpoint(options.checkpoint)
+    places.check_exists(options.checkpoint)  # before a model is built
     if loaded.values.get("eval_loader") is None:
         raise loaded.error("eval_loader", "there is no eval_loader section to evaluate on")
-    metrics = build_trainer(loaded).evaluate(checkpoint=checkpoint)
+    metrics = build_trainer(loaded).evaluate(checkpoint=options.checkpoint)
 
     from trainloop.reporting.console import say
 

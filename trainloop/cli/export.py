@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from trainloop.checkpoint import files
-from trainloop.checkpoint.folder import find_checkpoint
+from trainloop import secrets
+from trainloop.checkpoint import files, places
 from trainloop.checkpoint.manifest import MODEL_FILE
 from trainloop.config import url_scheme
 from trainloop.errors import UsageError
@@ -28,7 +28,8 @@ def run(options: Namespace) -> int:
         raise UsageError(
             f"trainloop cannot write to a URL ({scheme}://). Export to a folder, and copy that."
         )
-    checkpoint, out = find_checkpoint(options.checkpoint), Path(options.out).expanduser()
+    places.check_exists(checkpoint := options.checkpoint)
+    out = Path(options.out).expanduser()
     if out.suffix != ".safetensors":
         out /= MODEL_FILE
     if out.exists():
@@ -46,7 +47,7 @@ def run(options: Namespace) -> int:
         files.replace(out, tensor_file.chunks(tensors))
     except OSError as error:
         raise UsageError(f"cannot write {out}: {error.strerror}") from None
-    print(f"Wrote {len(tensors)} tensors of {checkpoint} to {out}.")
+    print(f"Wrote {len(tensors)} tensors of {secrets.hide(checkpoint)} to {out}.")
     if left_out := [name for name in weights if name not in tensors]:
         some = ", ".join(left_out[:3]) + (", ..." if len(left_out) > 3 else "")
         print(f"Left out {len(left_out)} entries, frozen and not saved or no tensors: {some}")

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainloop.checkpoint import files, manifest
-from trainloop.checkpoint.folder import RunFolder, find_checkpoint, refuse_url
+from trainloop.checkpoint import manifest, places
+from trainloop.checkpoint.fetched_folder import ENTRY_FILE, FetchedFolder
+from trainloop.checkpoint.folder import RunFolder
+from trainloop.checkpoint.history import EVENTS_FILE, STATUS_FILE
+from trainloop.checkpoint.lock import LOCK_FILE, is_locked
 from trainloop.errors import DamagedCheckpoint, ResumeError
 
 # Epoch and step checkpoints each. A folder may hold thousands, and the answer should come at once.
@@ -17,31 +20,34 @@ _EVENTS_SHOWN = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a checkpoint or a run's folder")
+    parser.add_argument("path", metavar="PATH", help="a checkpoint or a run, by its path or URL")
     parser.add_argument("--json", action="store_true", help="everything, for a program to read")
 
 
 def run(options: Namespace) -> int:
-    refuse_url(options.path)
-    path = Path(options.path).expanduser()
-    is_run = (path / ".lock").exists() or (path / "latest").is_symlink()
-    is_run = is_run or (path.is_dir() and bool(RunFolder(path).names()))
-    if is_run:
-        report = _run_report(RunFolder(path))
-        print(_as_json(report) if options.json else "\n".join(_run_lines(report)))
-        return 0
-    path = find_checkpoint(path)
-    if not any((path / name).exists() for name in (manifest.MANIFEST, manifest.STATE_FILE)):
+    with places.viewing(options.path) as (folder, path):
+        is_run = (path / LOCK_FILE).exists() or (path / "latest").is_symlink()
+        if not (is_run or (path.is_dir() and RunFolder(path).names())):
+            return _show_checkpoint(folder, path, options.json)
+        report = _run_report(folder)
+    print(_as_json(report) if options.json else "\n".join(_run_lines(report)))
+    return 0
+
+
+def _show_checkpoint(folder: RunFolder, path: Path, as_json: bool) -> int:
+    path = folder.find(path)
+    own_files = (manifest.MANIFEST, manifest.STATE_FILE, ENTRY_FILE)
+    if not any((path / name).exists() for name in own_files):
         raise ResumeError(f"{path} is neither a checkpoint nor a run's folder")
-    report = {"path": str(path), "integrity": "intact"}
+    report = {"path": folder.label_of(path), "integrity": "intact"}
     try:
-        report |= manifest.read(path)
-        if not options.json:  # first, since a large checkpoint takes a while to read
+        report |= folder.read(path).manifest
+        if not as_json:  # first, since a large checkpoint takes a while to read
             print("\n".join(_checkpoint_lines(report)), end="\n\n", flush=True)
-        manifest.verify(path)
+        folder.verify(path)
     except DamagedCheckpoint as error:
         report["integrity"] = str(error)
-    print(_as_json(report) if options.json else f"{path}: {report['integrity']}")
+    print(_as_json(report) if as_json else f"{report['path']}: {report['integrity']}")
     return int(report["integrity"] != "intact")
 
 
@@ -79,29 +85,35 @@ def _checkpoint_lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _run_report(folder: RunFolder) -> dict[str, Any]:
-    names, status = folder.names(), folder.history.status
-    if status == "running" and not files.is_locked(folder.path):
-        status = "killed"
     kinds = folder.names_by_kind()
-    newest = folder.in_order(name for kind in kinds for name in kind[-_CHECKPOINTS_READ:])
+    shown = [name for kind in kinds for name in kind[-_CHECKPOINTS_READ:]]
+    urls = {}
+    if isinstance(folder, FetchedFolder):
+        folder.fetch([folder.path / name for name in shown], only=[manifest.MANIFEST])
+        folder.fetch_logs(folder.path, only=(EVENTS_FILE, STATUS_FILE))
+        urls = {"urls": folder.urls()}
+    names, status, newest = folder.names(), folder.history.status, folder.in_order(shown)
+    if status == "running" and not urls and not is_locked(folder.path):  # a store has no lock
+        status = "killed"
     return {
-        "path": str(folder.path),
+        "path": folder.label,
         "status": status or "unknown",
         **{name: os.readlink(folder.path / name) for name in folder.pointers()},
         "names": names,
-        "checkpoints": [_summary(folder.path / name) for name in newest],
+        "checkpoints": [_summary(folder, name) for name in newest],
+        **urls,
         "history": folder.history.events(),
     }
 
 
-def _summary(path: Path) -> dict[str, Any]:
+def _summary(folder: RunFolder, name: str) -> dict[str, Any]:
     try:
-        saved = manifest.read(path)
+        saved = folder.read(folder.path / name).manifest
     except ResumeError as error:
-        return {"name": path.name, "problem": str(error)}
+        return {"name": name, "problem": str(error)}
     position = {key: saved["state"][key] for key in ("step", "epoch", "batch", "metrics")}
     size = sum(entry["size"] for entry in saved["files"].values())
-    return {"name": path.name, **position, "bytes": size, "digest": saved["digest"]}
+    return {"name": name, **position, "bytes": size, "digest": saved["digest"]}
 
 
 def _run_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -114,13 +126,18 @@ def _run_lines(report: dict[str, Any]) -> Iterator[str]:
         )
         pointers = [name for name in ("latest", "best") if report.get(name) == entry["name"]]
         yield f"  {entry['name']:<14} {details}  {', '.join(pointers)}".rstrip()
+    if "urls" in report:
+        yield "\nas plain folders"
+        names = [entry["name"] for entry in report["checkpoints"]]
+        names += [name for name in report["urls"] if name.startswith("aside/")][-_CHECKPOINTS_READ:]
+        yield from (f"  {name:<14} {report['urls'][name]}" for name in names)
     yield "\nhistory"
     for event in report["history"][-_EVENTS_SHOWN:]:
         what = event["status"]
         if "not_reproduced" in event:
             what = f"differed from its earlier log ({event['not_reproduced']})"
         elif what == "running":
-            what = f"continued from {event['from']}" if event["from"] else "started"
+            what = f"continued from {event['from']}" if event.get("from") else "started"
         notes = [f"{key} {old} -> {new}" for key, (old, new) in event.get("changes", {}).items()]
         if "error" in event:
             notes.append(event["error"][:200])

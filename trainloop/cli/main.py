@@ -1,6 +1,8 @@
 """Arguments and exit statuses."""
 
 import argparse
+import os
+import select
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -41,6 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(arguments)
     try:
         return int(command.run(options))
+    except BrokenPipeError:  # as after `trainloop inspect ckpt | head`
+        if _release_closed_stdout():
+            return 1
+        raise
     except TrainloopError as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return error.exit_status
@@ -48,3 +54,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(interruption.code or 0)
     except KeyboardInterrupt:
         return 130
+    finally:
+        _release_closed_stdout()
+
+
+def _release_closed_stdout() -> bool:
+    """Whether its reader has gone. Python would report that once more as it exits."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR | select.POLLHUP)
+    is_closed = any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+    if is_closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return is_closed

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from trainloop.checkpoint.folder import find_checkpoint
+from trainloop.checkpoint import places
 from trainloop.checkpoint.history import is_restarted_job
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     loaded = recipe.load(options.recipe, options.changes)
     if options.resume_from is not None and not is_restarted_job():
-        find_checkpoint(options.resume_from)  # before a model is built
+        places.check_exists(options.resume_from)  # before a model is built
     trainer = build_trainer(loaded)
     trainer.fit(options.resume_from, restart=options.restart, allow_change=options.allow_change)
     return 0

@@ -113,6 +113,10 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def fill_from_main(buffer: bytearray) -> None:
+    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=_host_group)
+
+
 def differs(value: Any) -> bool:
     """Whether any process has another value."""
     return any(other != value for other in gather(value))

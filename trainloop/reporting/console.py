@@ -10,14 +10,15 @@ from typing import Any
 from tqdm import tqdm
 
 from trainloop.parallel import processes
+from trainloop.text import is_terminal
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str) -> None:
-    if processes.is_main():
+    if processes.is_main() and sys.stdout is not None:
         # A closed pipe must not cost the checkpoint: `| tee` dies of the same signal as the job.
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             tqdm.write(text, nolock=True)
             sys.stdout.flush()
 
@@ -37,7 +38,7 @@ class Progress:
 
     def start(self, done: int) -> None:
         self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-        if processes.is_main() and sys.stderr.isatty():
+        if processes.is_main() and is_terminal(sys.stderr):
             self._bar = tqdm(
                 initial=done, total=self._total, unit=self._unit, leave=False, dynamic_ncols=True
             )

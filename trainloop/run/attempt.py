@@ -3,11 +3,11 @@
 import copy
 import math
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from trainloop import bulk, secrets
 from trainloop.checkpoint import format, log_ends, writer
+from trainloop.checkpoint.folder import RunFolder
 from trainloop.checkpoint.writer import CheckpointWriter, Written
 from trainloop.config import TrainConfig
 from trainloop.data.source import Source
@@ -17,7 +17,7 @@ from trainloop.parallel import processes
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
-from trainloop.run import changes, format_1, messages, resume, schedule_free
+from trainloop.run import changes, format_1, messages, resume, schedule_free, sharing
 from trainloop.run.evaluation import EvaluationGuard
 from trainloop.run.lost_steps import LostSteps
 from trainloop.run.opening import Opening
@@ -49,6 +49,7 @@ class Attempt:
         meter: Meter,
         logs: Logs,
     ) -> None:
+        self._arguments = plan, description, tracking, parts, state, data, meter, logs
         self.tracking, self.parts = tracking, parts
         self._tracker = tracker = tracking.tracker
         self._opening, self._plan = opening, plan
@@ -72,7 +73,7 @@ class Attempt:
         self._newest: Written | None = None
         self._last_save_point: tuple[int, bool] | None = None
         if checkpoint := opening.checkpoint:
-            self._newest = Written(checkpoint.path, checkpoint.manifest["digest"])
+            self._newest = Written(checkpoint.name, str(checkpoint), checkpoint.manifest["digest"])
             self._last_save_point = checkpoint.save_point
         self._lost_steps = self._find_lost_steps()
         self._has_stepped = self._has_rehearsed = False
@@ -93,10 +94,19 @@ class Attempt:
             return None
         return LostSteps(folder, checkpoint) if folder.holds(checkpoint) else None
 
+    def taken_over(self) -> "Attempt":
+        """For a run in a store, a new attempt: an earlier start may have committed meanwhile."""
+        if not (self._folder and self._folder.is_mirrored):
+            return self
+        return Attempt(self._opening.taken_over(self._comparison.is_finished), *self._arguments)
+
     def read_checkpoint(self) -> resume.Saved | None:
         """None for a new run, and for a second `fit` on a Trainer that has no folder."""
         checkpoint, allowed = self._opening.checkpoint, self._opening.request.allowed
-        return resume.read(checkpoint, allowed, self._tracker.device) if checkpoint else None
+        if checkpoint is None:
+            return None
+        with sharing.on_every_process(checkpoint, self.config.work_dir) as own_copy:
+            return resume.read(own_copy, allowed, self._tracker.device)
 
     def begin(self, saved: resume.Saved | None) -> None:
         """Put the state, the data and the folder back to where the checkpoint saw them."""
@@ -116,7 +126,8 @@ class Attempt:
         )
         if not self.should_stop():
             resume.seek(data, state, self._signals, self._opening.request.allowed)
-        processes.on_main(self._rewind_folder)
+        if folder := self._folder:
+            processes.on_main(lambda: self._rewind(folder))
         self.progress.start(state.step)
         self._meter.restart_clock()
 
@@ -124,22 +135,23 @@ class Attempt:
         for optimizer in schedule_free.among(self.parts.optimizers.values()):
             optimizer.train()
 
-    def _rewind_folder(self) -> None:
-        folder, state, checkpoint = self._folder, self._state, self._opening.checkpoint
-        if folder is None:
-            return
-        aside = folder.rewind_to(checkpoint)
-        if aside:
-            say(f"What came after this point is kept in {aside}.")
-        if state.best and "best" not in folder.pointers():
-            say(f"The best checkpoint so far, of step {state.best['step']}, is gone.")
-        if state.finished and folder.history.status == "finished" and not aside:
-            return  # starting a finished run again leaves no trace
-        name = checkpoint.path.name if checkpoint else None
-        details = {"from": name, "changes": self._comparison.changes}
-        folder.history.add("running", step=state.step, **details, **self._opening.request.summary())
-        self._owes_end_record = True
-        self._logs.open(log_ends.paths(folder.path))
+    def _rewind(self, folder: RunFolder) -> None:
+        state, checkpoint = self._state, self._opening.checkpoint
+        with folder.changing():  # as one change, so that no commit holds half of it
+            aside = folder.rewind_to(checkpoint)
+            if aside:
+                say(f"What came after this point is kept in {folder.label_of(aside)}.")
+            if state.best and "best" not in folder.pointers():
+                say(f"The best checkpoint so far, of step {state.best['step']}, is gone.")
+            if state.finished and folder.history.status == "finished" and not aside:
+                return  # starting a finished run again leaves no trace
+            name = checkpoint.path.name if checkpoint else None
+            details = {"from": name, "changes": self._comparison.changes}
+            folder.history.add(
+                "running", step=state.step, **details, **self._opening.request.summary()
+            )
+            self._owes_end_record = True
+            self._logs.open(log_ends.paths(folder.path), folder.check_lock)
 
     # Between the steps.
 
@@ -185,6 +197,7 @@ class Attempt:
         self._collect_save(wait=False)
         if self._folder is None or self._last_save_point == state.save_point:
             return
+        self._folder.check()
         suffix = "_unevaluated" if state.evaluation_cut else ""
         if names := _names_due(state, self.config):
             self._save(names, is_safety=False)
@@ -251,13 +264,19 @@ class Attempt:
         gathered = processes.gather((captured.globals[0], gaps))
         captured.globals = [variables for variables, _ in gathered]
         encoded = format.encode(captured, self._state)
-        if self._folder and not self._has_rehearsed:
-            check_space(self._folder.path, self.config, self._state, self._plan, encoded.nbytes)
+        if self._folder and not self._has_rehearsed and processes.is_main():
+            check_space(self._folder, self.config, self._state, self._plan, encoded.nbytes)
         self._has_rehearsed = True
         return encoded, {path: error for _, own in gathered for path, error in own.items()}
 
     def wait_for_save(self) -> None:
+        """Until all that has been saved would survive the loss of this machine."""
         processes.on_main(lambda: self._collect_save(wait=True))
+        self._flush()
+
+    def _flush(self) -> None:
+        if folder := self._folder:
+            processes.on_main(lambda: folder.flush(is_hurried=self._signals.reason is not None))
 
     def _collect_save(self, wait: bool) -> None:
         """Take note of a save that has ended. Its error, if any, is raised here."""
@@ -267,8 +286,8 @@ class Attempt:
             and (written := self._checkpoint_writer.collect(wait))
         ):
             self._newest = written
-            if self._folder.has_set_aside(written.path.name, written.digest):
-                say(f"{written.path} reproduced the earlier run bit for bit.")
+            if self._folder.has_set_aside(written.name, written.digest):
+                say(f"{written.label} reproduced the earlier run bit for bit.")
 
     # Ending.
 
@@ -278,14 +297,15 @@ class Attempt:
         self._meter.settle()
         path, state.digest = self._final_checkpoint()
         self._record_end("finished" if state.finished else "paused", digest=state.digest)
+        self._flush()
         messages.say_closing(state, path, self._signals.reason)
 
-    def _final_checkpoint(self) -> tuple[Path | None, str]:
+    def _final_checkpoint(self) -> tuple[str | None, str]:
         """Where the present state is saved, if anywhere, and its digest."""
         self.wait_for_save()
         newest = processes.gather(self._newest)[0]
         if newest and self._last_save_point == self._state.save_point:
-            return newest.path, newest.digest
+            return newest.label, newest.digest
         encoded, trained = self._capture()[0], self.parts.trained_tensors()
         return None, processes.on_main(lambda: writer.digest_of(encoded, trained, self._state.step))
 
@@ -308,11 +328,18 @@ class Attempt:
                 self._record_end(
                     "paused" if is_second_ctrl_c else "failed", error=secrets.hide(repr(error))
                 )
+        if error and self._folder and not is_second_ctrl_c:
+            try:
+                self._folder.flush(is_hurried=True)
+            except SaveError as problem:
+                if problem is not error:
+                    error.add_note(f"Also, {problem}")
 
     def _record_end(self, status: str, **details: Any) -> None:
         """Record how this attempt ended, once, and only if its start was recorded."""
         if self._owes_end_record and self._folder:
             self._owes_end_record = False
+            self._folder.release_space()
             self._folder.history.add(status, step=self._state.step, **details)
 
 

@@ -47,6 +47,7 @@ class Comparison(NamedTuple):
     first_values: dict[str, Any]
     has_other_eval_data: bool
     has_other_code: bool
+    is_finished: bool
 
     @property
     def may_change_loss(self) -> bool:
@@ -71,7 +72,9 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
     """Raises a ResumeError unless the run may go on from the opening's checkpoint."""
     checkpoint, allowed = opening.checkpoint, opening.request.allowed
     if checkpoint is None:
-        return Comparison({}, [], {}, has_other_eval_data=False, has_other_code=False)
+        return Comparison(
+            {}, [], {}, has_other_eval_data=False, has_other_code=False, is_finished=False
+        )
     _refuse_gaps(checkpoint, tracker, allowed)
     moved = in_both(differences(checkpoint.manifest["environment"], now.environment))
     edited = in_both(differences(checkpoint.manifest["origin"], now.origin))
@@ -83,7 +86,7 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
     changes = {key: pair for key, pair in changes.items() if key not in first_values}
     allowed = [*allowed, *_free_skipping(changes, checkpoint.manifest["state"]["step"])]
     if refused := {k: pair for k, pair in changes.items() if not settings.is_allowed(k, allowed)}:
-        raise settings.refusal(checkpoint.path, refused)
+        raise settings.refusal(checkpoint, refused)
 
     saved_state = copy.copy(state)
     saved_state.load_json(checkpoint.manifest["state"])
@@ -106,7 +109,9 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
         notes.append("Note: the checkpoint replaces whatever was set on this Trainer since.")
     has_other_eval_data = any(key.startswith("eval_data") for key in edited | changes)
     has_other_code = any(key.startswith(("source", "globals.")) for key in edited)
-    return Comparison(changes, notes, first_values, has_other_eval_data, has_other_code)
+    return Comparison(
+        changes, notes, first_values, has_other_eval_data, has_other_code, is_finished
+    )
 
 
 def _free_skipping(changes: Changes, step: int) -> list[str]:
@@ -127,7 +132,7 @@ def _refuse_gaps(checkpoint: Checkpoint, tracker: Tracker, allowed: Collection[s
     if lacks := [path for path in lacks if not settings.is_allowed(path, allowed)]:
         names = ", ".join(repr(path.removeprefix("trainer.")) for path in lacks[:_PATHS_SHOWN])
         raise ResumeError(
-            f"{checkpoint.path} lacks {', '.join(lacks[:_PATHS_SHOWN])}, which could not be saved. "
+            f"{checkpoint} lacks {', '.join(lacks[:_PATHS_SHOWN])}, which could not be saved. "
             f"If training does not depend on that, add {names} to `transient`. Otherwise change "
             "the program, and use --resume-from with an earlier checkpoint, or --restart."
         )
@@ -159,14 +164,14 @@ def _refuse_old_result(
     """A finished run trains no further, so an edited experiment would get the unedited result."""
     if changes.keys() - {"train.patience", *SKIPPING}:
         raise ResumeError(
-            f"{checkpoint.path} is a finished run, so the new {', '.join(list(changes)[:3])} "
+            f"{checkpoint} is a finished run, so the new {', '.join(list(changes)[:3])} "
             "would have no effect. Make the run longer, resume from an earlier checkpoint, or "
             "--restart."
         )
     unallowed = [key for key in edited if not settings.is_allowed(key, allowed)]
     if refused := list(dict.fromkeys(map(_subject_of, unallowed))):
         message = (
-            f"{checkpoint.path} is a finished run, and {_in_words(edited)} changed since, so its "
+            f"{checkpoint} is a finished run, and {_in_words(edited)} changed since, so its "
             "result may not be this experiment's. Choose another train.checkpoint_dir, start over "
             f"with --restart, or accept it with {settings.as_flags(refused)}."
         )

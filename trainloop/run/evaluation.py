@@ -2,22 +2,22 @@
 
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainloop.checkpoint import format, log_ends
-from trainloop.checkpoint.folder import RunFolder, open_checkpoint
+from trainloop.checkpoint import format, log_ends, places
+from trainloop.checkpoint.folder import RunFolder
 from trainloop.data.loader import open_source
 from trainloop.data.search import unsharded
 from trainloop.data.source import Source
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.reporting.meter import Meter
-from trainloop.run import format_1
+from trainloop.run import format_1, sharing
 from trainloop.run.signals import TIME_LIMIT, Signals
 from trainloop.state import RunState
 from trainloop.tracking import settings
@@ -104,10 +104,16 @@ class EvalSources:
 
 
 @contextmanager
-def borrowing_checkpoint(path: str | Path, tracker: Tracker, state: RunState) -> Iterator[None]:
+def borrowing_checkpoint(
+    location: str | Path, work_dir: str | Path | None, tracker: Tracker, state: RunState
+) -> Iterator[None]:
     """Take on a checkpoint's weights, attributes and position for a while."""
-    checkpoint = open_checkpoint(path)
-    saved = format.read(checkpoint, optimizers=None)
+    left_out = {format.OPTIMIZER_FILE}
+    with ExitStack() as stack:
+        opened = places.opened(location, lambda one: one["files"].keys() - left_out, work_dir)
+        checkpoint = processes.on_main(lambda: stack.enter_context(opened))
+        with sharing.on_every_process(checkpoint, work_dir, left_out) as own_copy:
+            saved = format.read(own_copy, optimizers=None)
     old, own = checkpoint.manifest["settings"], saved.of_process(processes.rank())
     if checkpoint.manifest["format"] == 1:
         old = format_1.upgrade_settings(old, tracker)

@@ -1,7 +1,6 @@
 """The first and the last lines that an attempt prints."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -27,14 +26,16 @@ def say_opening(
 ) -> None:
     checkpoint, folder = opening.checkpoint, opening.folder
     if state.finished:
-        subject = checkpoint.path if checkpoint else "The run"
+        subject = checkpoint or "The run"
         say(f"{subject} is finished, so there is nothing to do.")
         return
     if state.step:
         place = f"step {state.step} (epoch {state.epoch}, batch {state.batch})"
-        say(f"Continuing from {checkpoint.path if checkpoint else 'memory'} at {place}.")
+        say(f"Continuing from {checkpoint or 'memory'} at {place}.")
     else:
-        say(f"Starting a new run in {folder.path}." if folder else "Starting a new run.")
+        say(f"Starting a new run in {folder.label}." if folder else "Starting a new run.")
+    if folder and folder.is_mirrored:
+        say(f"Working in {folder.path}, from which checkpoints and logs go to {folder.label}.")
     steps = plan.total_steps
     updates = f"{steps} updates" if steps and steps > 1 else "Updates"
     say(f"{updates} of {_size_of_update(plan, data)}, on {device}.")
@@ -69,7 +70,7 @@ def _size_of_update(plan: Plan, data: Source) -> str:
     return text
 
 
-def say_closing(state: RunState, path: Path | None, stop_reason: str | None) -> None:
+def say_closing(state: RunState, path: str | None, stop_reason: str | None) -> None:
     if state.finished:
         line = f"Finished at step {state.step}"
         if state.metrics:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainloop.checkpoint import files, format
-from trainloop.checkpoint.folder import Checkpoint, RunFolder, open_checkpoint
+from trainloop import secrets
+from trainloop.checkpoint import files, format, places
+from trainloop.checkpoint.folder import Checkpoint, RunFolder
 from trainloop.checkpoint.history import is_restarted_job
+from trainloop.checkpoint.working_folder import WorkingFolder
 from trainloop.config import TrainConfig
 from trainloop.errors import ResumeError, UsageError
 from trainloop.parallel import processes
@@ -42,11 +44,16 @@ class Request(NamedTuple):
         job = os.getenv("SLURM_JOB_ID") or os.getenv("TORCHELASTIC_RUN_ID")
         if self.restart:
             return {"job": job, "request": "restart"}
-        return {"job": job, "request": Path(self.resume_from).name if self.resume_from else None}
+        name = Path(secrets.hide(str(self.resume_from))).name if self.resume_from else None
+        return {"job": job, "request": name}
 
 
 class Opening(NamedTuple):
-    """What an attempt starts from. The folder is locked, and the checkpoint is verified."""
+    """What an attempt starts from. The folder is locked, and the checkpoint is verified.
+
+    In a store, an earlier start may still be writing. So until `taken_over`, only the checkpoint's
+    manifest is there, which is enough to refuse wrong settings without disturbing that start.
+    """
 
     config: TrainConfig
     request: Request
@@ -55,6 +62,23 @@ class Opening(NamedTuple):
     checkpoint: Checkpoint | None
     # Whether an earlier call of `fit` has trained or restored the objects in memory.
     has_trained: bool
+
+    def taken_over(self, is_finished: bool) -> "Opening":
+        """For a mirrored run: the opening once all earlier starts are fenced off."""
+        folder, request = self.folder, self.request
+
+        def choose() -> Checkpoint | None:
+            assert folder is not None
+            folder.take_over(may_train=not is_finished)
+            if self.checkpoint and not self.checkpoint.path.is_relative_to(folder.path):
+                return self.checkpoint
+            found = _choose_own(self.config, folder, request, is_final=True)
+            if is_finished and (found != self.checkpoint or request.resume_from is not None):
+                folder.take_over(may_train=True)
+                return _choose_own(self.config, folder, request, is_final=True)
+            return found
+
+        return self._replace(checkpoint=processes.on_main(choose))
 
 
 @contextmanager
@@ -65,20 +89,34 @@ def open_run(
     if request.restart and has_trained:
         raise ResumeError("this Trainer has already trained: build a new one to restart")
     signals = Signals(config)
-    folder = RunFolder(config.folder) if config.folder else None
     with ExitStack() as stack:
         stack.enter_context(processes.sharing_failure())
         stack.enter_context(signals.listening())
         stack.enter_context(runtime.exact_arithmetic(config, device))
-        if folder:
-            processes.on_main(lambda: stack.enter_context(files.locked(folder.path)))
-            _check_folder(folder.path)
-        checkpoint = processes.on_main(lambda: _choose_checkpoint(folder, request))
+        folder = None if config.checkpoint_dir is None else _open_folder(config, stack)
+        checkpoint = processes.on_main(lambda: _choose_checkpoint(config, folder, request, stack))
         if checkpoint:
             runtime.adopt_thread_count(checkpoint.manifest["environment"]["threads"])
         elif is_torn:
             raise ResumeError("this Trainer failed half-way with no checkpoint: build a new one")
         yield Opening(config, request, signals, folder, checkpoint, has_trained)
+
+
+def _open_folder(config: TrainConfig, stack: ExitStack) -> RunFolder:
+    """Only the main process uses its files. The others get a folder that knows its names."""
+    own: list[RunFolder] = []
+
+    def lock() -> tuple[Path, str, bool]:
+        own.append(folder := places.run_folder(config, say))
+        stack.enter_context(folder.locked())
+        return folder.path, folder.label, folder.is_mirrored
+
+    path, label, is_mirrored = processes.on_main(lock)
+    if not is_mirrored:
+        _check_folder(path)
+    folder = own[0] if own else RunFolder(path, label)
+    folder.is_mirrored = is_mirrored
+    return folder
 
 
 def _check_folder(path: Path) -> None:
@@ -102,22 +140,45 @@ def _check_folder(path: Path) -> None:
     if not all(sightings):
         raise UsageError(
             f"process {sightings.index(False)} cannot see {path} as the main process does. "
-            "Put train.checkpoint_dir on a file system that all nodes share."
+            "Put train.checkpoint_dir on a file system that all nodes share, or in a bucket."
         )
 
 
-def _choose_checkpoint(folder: RunFolder | None, request: Request) -> Checkpoint | None:
+def _choose_checkpoint(
+    config: TrainConfig, folder: RunFolder | None, request: Request, stack: ExitStack
+) -> Checkpoint | None:
     """The one that was asked for, or else the folder's newest intact one."""
-    goes_back = request.restart or request.resume_from is not None
-    if goes_back and folder and is_restarted_job() and folder.history.has(request.summary()):
+    if _has_gone_back(folder, request):
         say("This job has been restarted, so it continues from its newest checkpoint.")
-    elif request.restart:
-        return None
-    elif request.resume_from is not None:
-        return open_checkpoint(request.resume_from)
-    if folder is None:
-        return None
-    checkpoint, problems = folder.newest_intact(format.read)
-    for problem in problems:
-        say(f"Passing over a checkpoint: {problem}.")
-    return checkpoint
+    elif (location := request.resume_from) is not None:
+        is_own = folder and folder.is_mirrored and places.path_within(config, location)
+        if not is_own:
+            opened = places.opened(location, work_dir=config.work_dir, with_its_run=bool(folder))
+            return stack.enter_context(opened)
+    return _choose_own(config, folder, request, not folder.is_mirrored) if folder else None
+
+
+def _has_gone_back(folder: RunFolder | None, request: Request) -> bool:
+    """Whether this very job has applied its `--restart` or `--resume-from` before."""
+    goes_back = request.restart or request.resume_from is not None
+    return bool(
+        goes_back and folder and is_restarted_job() and folder.history.has(request.summary())
+    )
+
+
+def _choose_own(
+    config: TrainConfig, folder: RunFolder, request: Request, is_final: bool
+) -> Checkpoint | None:
+    def choose() -> Checkpoint | None:
+        if not _has_gone_back(folder, request):
+            if request.restart:
+                return None
+            if request.resume_from is not None:
+                path = folder.path / str(places.path_within(config, request.resume_from))
+                return folder.open(path, lambda manifest: None if is_final else ())
+        checkpoint, problems = folder.newest_intact(format.read if is_final else None)
+        for problem in problems if is_final else ():
+            say(f"Passing over a checkpoint: {problem}.")
+        return checkpoint
+
+    return folder.following(choose) if isinstance(folder, WorkingFolder) else choose()

@@ -3,9 +3,9 @@
 import math
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainloop.checkpoint.folder import RunFolder
 from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.errors import UsageError
@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     is_first_start: bool
     batches_per_step: int
     total_steps: int | None
+    total_epochs: int | None
     # An epoch that gets past this batch looks endless.
     overdue_batch: float
     # What a resume compares of the config and the data.
@@ -44,6 +45,7 @@ def make_plan(opening: Opening, state: RunState, data: Source) -> Plan:
         is_first_start=earlier is None,
         batches_per_step=batches_per_step,
         total_steps=_total_steps(config, data, batches_per_step),
+        total_epochs=run_length(config, data, batches_per_step, "epoch"),
         overdue_batch=2 * data.length if data.length and not config.max_steps else math.inf,
         settings=settings,
     )
@@ -89,21 +91,26 @@ def _check_data(config: TrainConfig, data: Source, batches_per_step: int) -> Non
 
 
 def check_space(
-    folder: Path, config: TrainConfig, state: RunState, plan: Plan, checkpoint_bytes: int
+    folder: RunFolder, config: TrainConfig, state: RunState, plan: Plan, checkpoint_bytes: int
 ) -> None:
     """Warn if the checkpoints that are still to come will not fit."""
     count = 0
     if plan.total_steps and config.save_every_steps:
         count += (plan.total_steps - state.step) // config.save_every_steps
-    if config.epochs and config.save_every_epochs:
-        count += (config.epochs - state.epoch) // config.save_every_epochs
+    if plan.total_epochs and config.save_every_epochs:
+        count += (plan.total_epochs - state.epoch) // config.save_every_epochs
     count = max(1, count)
-    if config.keep_last:
+    if kept := 1 if folder.is_mirrored else config.keep_last:
         # A new one is written before an old one goes, and the best is kept besides.
-        count = min(count, config.keep_last + (2 if config.monitor else 1))
-    needed, free = count * checkpoint_bytes, shutil.disk_usage(folder).free
+        count = min(count, kept + (2 if config.monitor else 1))
+    needed, free = count * checkpoint_bytes, shutil.disk_usage(folder.path).free
     if needed > free:
+        remedy = (
+            "Set train.work_dir"
+            if folder.is_mirrored
+            else "Set train.keep_last, or save less often"
+        )
         say(
-            f"Warning: the {count} planned checkpoints need {needed / 1e9:.3g} GB, and {folder} "
-            f"has {free / 1e9:.3g} GB free. Set train.keep_last, or save less often."
+            f"Warning: the {count} planned checkpoints need {needed / 1e9:.3g} GB, and "
+            f"{folder.path} has {free / 1e9:.3g} GB free. {remedy}."
         )

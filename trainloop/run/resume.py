@@ -58,7 +58,7 @@ def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device)
         per_process = _per_process_names(entries)
     if refused := sorted(name for name in per_process if not settings.is_allowed(name, allowed)):
         raise ResumeError(
-            f"{checkpoint.path} was saved by {before} processes and there are {now} now, but each "
+            f"{checkpoint} was saved by {before} processes and there are {now} now, but each "
             f"process had its own {', '.join(refused)}. Use {before} again, or start that state "
             f"anew with {settings.as_flags(refused)}."
         )

@@ -70,7 +70,9 @@ class Signals:
     def listening(self) -> Iterator[None]:
         # Python lets only the main thread set handlers.
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        heard = [one for one in numbers if not (one == signal.SIGHUP and is_under_nohup)]
+        previous = {number: signal.signal(number, self._receive) for number in heard}
         try:
             yield
         finally:
