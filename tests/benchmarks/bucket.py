@@ -18,6 +18,7 @@ import time
 import uuid
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -64,6 +65,9 @@ def s3torch(kind, url, **options):
     from s3torchconnector import S3ClientConfig
     from s3torchconnector import dcp as connector
 
+    # Its writers and readers take no endpoint, but its client does.
+    files = connector.s3_file_system
+    files.S3Client = partial(files.S3Client, endpoint=os.environ["AWS_ENDPOINT_URL"])
     config = S3ClientConfig(force_path_style=True)
     return getattr(connector, kind)("us-east-1", url, s3client_config=config, **options)
 
@@ -153,7 +157,6 @@ def measure_save(size, name, url):
             time.sleep(0.02)
 
     trainer.optimizer.register_step_post_hook(lambda *_: steps.append(time.perf_counter()))
-    trainer.transient = ("optimizer._optimizer_step_post_hooks",)
     threading.Thread(target=sample, daemon=True).start()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         trainer.fit()
@@ -165,7 +168,7 @@ def measure_save(size, name, url):
 
 def measure_restore(size, name, url):
     warnings.simplefilter("ignore")
-    trainer = make(size, checkpoint_dir=url, stop_at_step=1)
+    trainer = make(size, Measuring, checkpoint_dir=url, stop_at_step=1)
     import s3fs  # noqa: F401 - no contender is charged for its imports
 
     def load():

@@ -19,9 +19,15 @@ from trainloop.errors import SaveError, UsageError
 
 T = TypeVar("T")
 # A store limits the speed of each connection. This many parts are in memory at once.
-CONNECTIONS, PART_BYTES = 16, 8 * 2**20
+CONNECTIONS, PART_BYTES = 22, 6 * 2**20
 _MAX_S3_PARTS = 10_000
 _SECONDS_BEFORE_RETRIES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2)
+# `Store` retries by itself. Each part has a checksum, so no SHA-256 of it is needed without TLS.
+_S3_CONFIG = {
+    "max_pool_connections": 2 * CONNECTIONS,
+    "retries": {"total_max_attempts": 1},
+    "s3": {"payload_signing_enabled": False},
+}
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 
 
@@ -100,7 +106,7 @@ class Store:
 
     def _put_large(self, path: str, data: Span, on_bytes: Callable[[int], None]) -> None:
         def write() -> None:
-            with self._fs.open(path, "wb", block_size=4 * PART_BYTES) as file:
+            with self._fs.open(path, "wb", block_size=32 * 2**20) as file:
                 for part in data.parts():
                     file.write(part.read())
                     on_bytes(part.size)
@@ -216,8 +222,9 @@ def open_store(location: str, label: str) -> Store:
     options: dict[str, Any] = {"skip_instance_cache": True}
     is_s3 = _EXTRAS.get(scheme) == "s3"
     if is_s3:
-        ours = {"max_pool_connections": 2 * CONNECTIONS, "retries": {"total_max_attempts": 1}}
-        options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = _S3_CONFIG | fsspec.config.conf.get("s3", {}).get(
+            "config_kwargs", {}
+        )
     try:
         fs, root = fsspec.core.url_to_fs(location, **options)
     except ImportError as error:
