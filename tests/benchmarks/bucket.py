@@ -9,6 +9,7 @@ The server and the link share the machine's cores with it.
 import argparse
 import contextlib
 import io
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -32,8 +33,8 @@ from tests.checkpoint import servers
 from trainloop import SeededLoader, TrainConfig, Trainer, seed_everything
 
 CONTENDERS = ("trainloop", "trainloop, local", "lightning", "dcp, fsspec", "dcp, s3torchconnector")
-# A turn is long enough for any save. The first gives the pace, and the second warms up.
-STEPS_PER_TURN = {"500MB": 40, "BERT": 24}
+# A turn outlasts any save. The first has none, the second warms up, and the third is measured.
+STEPS_PER_TURN = {"500MB": 48, "BERT": 36}
 
 
 class Layers(nn.Sequential):
@@ -104,8 +105,8 @@ class Measuring(Trainer):
         self.times.append(time.perf_counter())
         if self.waiting:
             self.waiting.join()
-        if self.state.step == 2 * self.plan["turn"]:
-            self.result["base"] = self.result["peak"] = resident_megabytes()
+        if self.state.step == self.plan["turn"]:
+            self.result["base"] = self.result["peak"]
         self.times.append(time.perf_counter())
         if self.state.step in (self.plan["turn"], 2 * self.plan["turn"]):
             self.start_save()
@@ -160,7 +161,7 @@ def measure_save(size, name, url):
     threading.Thread(target=sample, daemon=True).start()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         trainer.fit()
-    pace = statistics.median(b - a for a, b in zip(steps[3 : turn - 1], steps[4:turn], strict=True))
+    pace = statistics.median(b - a for a, b in itertools.pairwise(steps[-8:]))  # after the save
     result["lost"] = trainer.times[4] - trainer.times[3] - turn * pace
     result["memory"] = result["peak"] - result["base"]
     return result, url if is_ours else f"{url}/{2 * turn}"
@@ -229,7 +230,7 @@ def compare(size, rounds, names):
     titles = {"pause": "The pause", "lost": "Training time lost", "durable": "Until it is durable"}
     for key, title in (titles | {"restore": "Restoring on an empty disk"}).items():
         report(f"{size}: {title}", results[key])
-    report(f"{size}: Extra memory during a save", results["memory"], "MB")
+    report(f"{size}: Memory beyond that of training, with any snapshot", results["memory"], "MB")
 
 
 def main():
