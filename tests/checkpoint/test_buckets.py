@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -299,10 +300,13 @@ def test_what_never_arrived_is_named_or_rescued(memory, monkeypatch, capsys):
         start(work_dir="first", stop_at_step=5).fit()
     outage.is_on = False
     start(stop_at_step=1).fit()  # another machine takes over, and gets no further
+    with pytest.raises(ResumeError, match="seed"):
+        start(work_dir="first", seed=1).fit()
+    start(stop_at_step=1).fit()
     start(work_dir="first", stop_at_step=1).fit()
     output = capsys.readouterr().out
     assert "step_2, step_4, epoch_0 never arrived" in output
-    assert f"It is kept in {memory}/aside/1" in output
+    assert f"step_5 had not been uploaded, and goes to {memory}/aside/1" in output
     assert start().fit(f"{memory}/aside/1/step_5").digest == make(None).fit().digest
 
 
@@ -486,3 +490,77 @@ def test_a_password_in_a_url_is_neither_shown_nor_written(capsys):
     written = [fs.cat_file(key) for key in keys]
     written += [one.read_bytes() for one in Path().rglob("*") if one.is_file()]
     assert "hunter2" not in f"{capsys.readouterr()}{written}{list(Path().rglob('*'))}"
+
+
+def test_the_best_arrives_although_saves_come_faster_than_uploads(memory, monkeypatch):
+    commit, best_seen = Mirror.commit, []
+
+    def slowly(self, index):
+        step = trainer.state.step
+        while index["checkpoints"] and trainer.state.step == step < 15:
+            time.sleep(0.001)
+        time.sleep(0.06)
+        commit(self, index)
+        best_seen.append((trainer.state.step, index["links"].get("best")))
+
+    class Steady(BestAtThree):
+        def on_log(self, values):
+            time.sleep(0.02)
+
+    monkeypatch.setattr(Mirror, "commit", slowly)
+    options = {"save_every_steps": 1, "eval_every_steps": 1, "keep_last": 2, "batches_per_step": 1}
+    (trainer := make(memory, Steady, monitor="loss", **options)).fit()
+    assert any(step < 14 and best == "step_3" for step, best in best_seen)
+
+
+def test_only_trainloops_own_keys_are_swept(memory, capsys):
+    fs, _ = contents(memory)
+    fs.pipe_file(f"{memory}/checkpoints/lightning.ckpt", b"theirs")
+    make(f"{memory}/checkpoints/inner").fit()
+    make(memory, stop_at_step=3).fit()
+    plain = inspect(memory, capsys)["urls"]["epoch_0"]
+    fs.pipe_file(f"{plain}/config.json", b"{}")
+    fs.copy(plain, plain.replace("epoch_0", "KEEP_epoch_0"), recursive=True)
+    theirs = {key for key in contents(memory)[1] if re.search("light|inner|config|KEEP", key)}
+    for stop in (4, 5, None):
+        make(f"{memory}//", keep_last=1, stop_at_step=stop).fit()
+    assert theirs < set(contents(memory)[1]) and kept(memory) == {"epoch_2"}
+
+
+def test_a_lost_piece_of_a_log_costs_no_other_row(memory):
+    for stop in (3, 6):
+        make(memory, stop_at_step=stop).fit()
+    fs, keys = contents(memory)
+    fs.rm_file(next(key for key in keys if "files/metrics" in key))
+    make(memory).fit()
+    make("ckpt").fit()
+    assert logged(memory) == [row for row in rows() if row["step"] > 3]
+
+
+def test_what_a_damaged_head_had_added_is_set_aside(memory):
+    make(memory, stop_at_step=3).fit()
+    fs, before = contents(memory)
+    older = {key: fs.cat_file(key) for key in before if "/heads/" in key}
+    make(memory, stop_at_step=4).fit()
+    fs.pipe({key: b"damaged" for key in contents(memory)[1] if "/heads/" in key} | older)
+    make(memory, stop_at_step=3).fit()
+    assert "aside/1/step_4" in kept(memory)
+
+
+def test_a_drive_that_is_gone_is_not_a_new_run():
+    url = f"file://{Path('run').resolve()}"
+    make(url, stop_at_step=3, work_dir="disk").fit()
+    os.rename("run", "unmounted")
+    with pytest.raises(ResumeError, match="holds no run.*Check the mount"):
+        make(url, work_dir="disk").fit()
+    shutil.rmtree("unmounted/heads")
+    with pytest.raises(ResumeError, match="index in heads/ is gone"):
+        make("unmounted").fit()
+
+
+def test_going_back_by_a_plain_folders_url_reproduces_the_run(memory, capsys):
+    Path("mine").mkdir()
+    make(memory, work_dir="mine").fit()
+    make(memory).fit(inspect(memory, capsys)["urls"]["epoch_0"])
+    assert capsys.readouterr().out.count("reproduced the earlier run") == 2
+    assert logged(memory) == logged(memory, "aside/1") and os.listdir("mine") == []

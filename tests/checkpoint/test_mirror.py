@@ -119,8 +119,8 @@ def write(kind, world):
     for step in range(4):
         try:
             at = f"checkpoints/step_{step}.{own.new_stamp()}"
-            own.put(f"{at}/weights", b"numbers", None)
-            checkpoints = {f"step_{step}": {"at": at, "files": {"weights": 7}}}
+            own.put(f"{at}/safety", b"numbers", None)
+            checkpoints = {f"step_{step}": {"at": at, "files": {"safety": 7}}}
             own.commit(
                 own.index | {"checkpoints": checkpoints, "waiting": [*own.index["waiting"], at]}
             )

@@ -19,6 +19,8 @@ T = TypeVar("T")
 ENTRY_FILE = ".entry"
 # Where a checkpoint that was never uploaded waits while the folder is laid out anew.
 RESCUED = ".rescued"
+# It says that the folder above was made for this one, and is to go with it.
+MADE_PARENT = ".made-parent"
 
 
 class FetchedFolder(RunFolder):
@@ -32,7 +34,7 @@ class FetchedFolder(RunFolder):
         """Make this folder what the mirror's index says, without any file of the run's."""
         with files.explaining_failure(self.path):
             for path in list(self.path.iterdir()):
-                if path.name not in (LOCK_FILE, RESCUED):
+                if path.name not in (LOCK_FILE, RESCUED, MADE_PARENT):
                     files.remove(path)
             self._add_missing_folders()
             for name, target in self.mirror.index["links"].items():

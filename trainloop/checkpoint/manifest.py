@@ -22,6 +22,11 @@ GLOBALS_FILE, GLOBAL_TENSORS_FILE = "globals.json", "globals.safetensors"
 # Each safety save has this file, so that retention need not read manifests to find them.
 SAFETY_FILE = "safety"
 _OUTSIDE_DIGEST = (GLOBALS_FILE, GLOBAL_TENSORS_FILE, SAFETY_FILE)
+# Any other file beside these is someone else's.
+OWN_FILE = re.compile(
+    r"(manifest|state|weights|globals)\.json|safety|"
+    r"(model|optimizer|state|columns|globals)\.safetensors"
+)
 CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
 
 Manifest = dict[str, Any]

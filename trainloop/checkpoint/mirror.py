@@ -21,7 +21,7 @@ from typing import Any, TypedDict
 import xxhash
 
 from trainloop.checkpoint import transfers
-from trainloop.checkpoint.manifest import CHECKPOINT_NAME, FILE_NAME
+from trainloop.checkpoint.manifest import CHECKPOINT_NAME, FILE_NAME, OWN_FILE
 from trainloop.checkpoint.store import Span, Store, StoreError, side_by_side
 from trainloop.errors import ResumeError, SaveError
 
@@ -31,6 +31,10 @@ LOG_PATH = re.compile(
 )
 CHECKPOINT_PATH = re.compile(rf"(aside/\d+/)?{CHECKPOINT_NAME.pattern}")
 _STAMP = re.compile(r"((\d{6}-[0-9a-f]{8})-\d{8})(/[^/]+)?$")
+_DATA_KEY = re.compile(
+    rf"checkpoints/{CHECKPOINT_NAME.pattern}\.[\w-]+/({OWN_FILE.pattern})|"
+    rf"files/{LOG_PATH.pattern}\.[\w-]+"
+)
 _LAYOUT_VERSION = 1
 _CLAIM = b"This start has taken over the run. It is no index.\n"
 # The older ones are for a drive that has not uploaded the newest yet.
@@ -94,6 +98,8 @@ class Mirror:
         # The newest whole head that this has read or written, and what it holds.
         self.head: str | None = None
         self.index = empty_index()
+        # Whether a higher one is torn or damaged, so that the index may lack checkpoints.
+        self.has_bad_head = False
         self.writer: str | None = None
         self._count = 0
         self._own_head = ""
@@ -107,7 +113,7 @@ class Mirror:
     def read(self) -> bool:
         """Take on the newest whole head. Returns whether that is another than before."""
         head, index = self._newest_whole()
-        if head is None and self.store.list("checkpoints", is_deep=True):
+        if head is None and self._own_keys("checkpoints"):
             head, index = self._newest_whole()  # a first start may have come in between
             if head is None:
                 raise ResumeError(
@@ -135,6 +141,7 @@ class Mirror:
                     break
                 if index is not None:
                     return key, index
+                self.has_bad_head = True
             else:
                 return None, empty_index()
 
@@ -150,10 +157,16 @@ class Mirror:
             raise ResumeError(f"the index of {self.store.label} names files outside the run")
         return index
 
-    def unused_keys(self) -> set[str]:
-        """All that trainloop has written and that the index does not need, heads aside."""
-        listings = side_by_side(self.store.list, ["checkpoints", "files"], [True, True])
-        return {key for one in listings for key in one if writer_of(key)} - keys_of(self.index)
+    def _own_keys(self, folder: str) -> dict[str, int]:
+        """Not a file that someone has added, nor another run that lies below this one."""
+        found = self.store.list(folder, is_deep=True)
+        return {k: size for k, size in found.items() if _DATA_KEY.fullmatch(k) and writer_of(k)}
+
+    def unused_keys(self) -> dict[str, int]:
+        """The sizes of all that trainloop has written and the index does not need, heads aside."""
+        in_checkpoints, in_logs = side_by_side(self._own_keys, ["checkpoints", "files"])
+        needed = keys_of(self.index)
+        return {key: size for key, size in (in_checkpoints | in_logs).items() if key not in needed}
 
     # Writing.
 

@@ -35,13 +35,16 @@ def _normal(location: str | Path) -> str:
     """The same text for the same place. `Path` makes one slash of a URL's two."""
     text, scheme = str(location), url_scheme(location)
     if scheme and scheme.lower() != "file":
-        return f"{scheme.lower()}://{text[len(scheme) + 1 :].strip('/')}"
+        parts = filter(None, text[len(scheme) + 1 :].split("/"))
+        return f"{scheme.lower()}://{'/'.join(parts)}"
     return os.path.abspath(os.path.expanduser(re.sub("(?i)^file:/+", "/", text)))
 
 
-def _has_heads(path: str) -> bool:
+def _is_mirror(path: str) -> bool:
+    """Even one that has lost its heads."""
+    folders = [folder for name in (HEADS, "checkpoints") if (folder := Path(path, name)).is_dir()]
     with suppress(OSError):
-        return any(map(writer_of, os.listdir(Path(path, HEADS))))
+        return any(writer_of(name) for folder in folders for name in os.listdir(folder))
     return False
 
 
@@ -79,7 +82,7 @@ def _label_of(location: str | Path) -> str:
 
 def _needs_mirror(folder: Path) -> bool:
     """A folder keeps the layout that it began with. A new one is tried out."""
-    if _has_heads(str(folder)):
+    if _is_mirror(str(folder)):
         return True
     if (folder / EVENTS_FILE).exists() or (folder.is_dir() and RunFolder(folder).names()):
         return False
@@ -110,11 +113,16 @@ def _is_ordinary(trial: Path) -> bool:
     return True
 
 
-def path_within(config: TrainConfig, location: str | Path) -> str | None:
-    """The part after the run's own URL, such as "step_500". None for any other place."""
+def path_within(config: TrainConfig, folder: RunFolder, location: str | Path) -> str | None:
+    """Its name in this mirrored run, such as "step_500". None for any other place."""
+    if not isinstance(folder, WorkingFolder):
+        return None
     own, place = _normal(config.checkpoint_dir or ""), _normal(location)
     if place == own:
         return "latest"
+    entries = sorted(folder.mirror.index["checkpoints"].items(), key=lambda pair: len(pair[0]))
+    if names := [name for name, entry in entries if place == f"{own}/{entry['at']}"]:
+        return names[0]
     return match[2] if (match := _IN_RUN.fullmatch(place)) and match[1] == own else None
 
 
@@ -124,7 +132,7 @@ def path_within(config: TrainConfig, location: str | Path) -> str | None:
 def is_in_store(location: str | Path) -> bool:
     place = _normal(location)
     runs = [place, match[1]] if (match := _IN_RUN.fullmatch(place)) else [place]
-    return bool(url_scheme(place)) or any(map(_has_heads, runs))
+    return bool(url_scheme(place)) or any(map(_is_mirror, runs))
 
 
 def local_path(location: str | Path) -> Path:
@@ -187,7 +195,8 @@ def viewing(
         sizes = {name: size for name, size in store.list("").items() if FILE_NAME.fullmatch(name)}
         if MANIFEST not in sizes:
             raise ResumeError(
-                f"there is no run or checkpoint at {label}. Check the bucket and path."
+                f"there is no run or checkpoint at {label}. Check the bucket and the path. "
+                "In a plain folder that was copied there, name a checkpoint, such as epoch_0."
             )
         (path := path / "checkpoint").mkdir()
         note_entry(path, Entry(at="", files=sizes))

@@ -22,6 +22,8 @@ T = TypeVar("T")
 CONNECTIONS, PART_BYTES = 22, 6 * 2**20
 _MAX_S3_PARTS = 10_000
 _SECONDS_BEFORE_RETRIES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2)
+# For a server that never answers, where each try lasts until the client's timeout.
+_SECONDS_FOR_RETRIES = 25
 # `Store` retries by itself. Each part has a checksum, so no SHA-256 of it is needed without TLS.
 _S3_CONFIG = {
     "max_pool_connections": 2 * CONNECTIONS,
@@ -118,7 +120,8 @@ class Store:
             self._call(self._fs.rm_file, f"{self._root}/{key}")
 
     def _call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        for seconds in (*_SECONDS_BEFORE_RETRIES, None):
+        deadline = time.monotonic() + _SECONDS_FOR_RETRIES
+        for tries, seconds in enumerate((*_SECONDS_BEFORE_RETRIES, None)):
             try:
                 return function(*args, **kwargs)
             except FileNotFoundError:
@@ -126,7 +129,8 @@ class Store:
             except Exception as error:  # each client has errors of its own
                 if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
                     raise self._error(error, "Check the credentials and their rights") from None
-                if seconds is None or "satisfiable" in str(error):  # a range past a key's end
+                is_past_the_end = "satisfiable" in str(error)  # as a server says of such a range
+                if seconds is None or is_past_the_end or (tries and time.monotonic() > deadline):
                     raise self._error(error, "Check the address and the connection") from None
                 time.sleep(seconds)
         raise AssertionError

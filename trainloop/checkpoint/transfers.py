@@ -37,7 +37,7 @@ def hash_of(span: Span) -> str:
 
 
 def download(store: Store, wanted: Mapping[Path, Pieces]) -> None:
-    """A file ends before the first piece that the store lacks. Without any, it is not made."""
+    """What the store lacks is left out of a file. Without anything, the file is not made."""
     paths = list(wanted)
     total = sum(size for pieces in wanted.values() for _, size in pieces)
     with progress_bar(f"Fetching from {store.label}", total) as bar:
@@ -52,10 +52,10 @@ def _download(store: Store, wanted: Mapping[Path, Pieces], bar: Any) -> None:
         while written < len(data):
             written += os.pwrite(target.descriptor, data[written:], target.start + written)
         if written < target.size:
-            gaps[path].append(target.start + written)
+            gaps[path].append((target.start + written, target.start + target.size))
         bar.update(target.size)
 
-    tasks, gaps = [], {path: list[int]() for path in wanted}
+    tasks, gaps = [], {path: list[tuple[int, int]]() for path in wanted}
     with ExitStack() as stack:
         for path, pieces in wanted.items():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,13 +66,24 @@ def _download(store: Store, wanted: Mapping[Path, Pieces], bar: Any) -> None:
                 end += size
         side_by_side(lambda task: fetch(*task), tasks)
     for path in wanted:
-        scratch, gap = files.scratch_for(path), min(gaps[path], default=None)
-        if gap == 0:
+        scratch = files.scratch_for(path)
+        if gaps[path]:
+            _close_gaps(scratch, sorted(gaps[path]))
+        if gaps[path] and not scratch.stat().st_size:
             scratch.unlink()
-            continue
-        if gap is not None:
-            os.truncate(scratch, gap)
-        os.replace(scratch, path)
+        else:
+            os.replace(scratch, path)
+
+
+def _close_gaps(path: Path, gaps: list[tuple[int, int]]) -> None:
+    """So a log that has lost one piece keeps the rows after it."""
+    ends = [*(start for start, _ in gaps[1:]), path.stat().st_size]
+    with path.open("r+b", buffering=0) as file:
+        file.seek(gaps[0][0])
+        for (_, start), end in zip(gaps, ends, strict=True):
+            for part in Span(file.fileno(), start, end - start).parts():
+                file.write(part.read())
+        file.truncate()
 
 
 def _read(store: Store, key: str, whole_size: int, start: int, size: int) -> bytes:

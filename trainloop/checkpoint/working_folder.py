@@ -6,10 +6,18 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from trainloop.checkpoint import files, log_ends, manifest
-from trainloop.checkpoint.fetched_folder import ENTRY_FILE, RESCUED, FetchedFolder, note_entry
+from trainloop.checkpoint.fetched_folder import (
+    ENTRY_FILE,
+    MADE_PARENT,
+    RESCUED,
+    FetchedFolder,
+    note_entry,
+)
 from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.lock import LOCK_FILE
 from trainloop.checkpoint.manifest import FILE_NAME, MANIFEST, SAFETY_FILE, Manifest
 from trainloop.checkpoint.mirror import LOG_PATH, Entry, Index, Mirror, stamp_of, writer_of
 from trainloop.checkpoint.sending import Shipment
@@ -39,24 +47,27 @@ class WorkingFolder(FetchedFolder):
         self._uploader: Uploader | None = None
         # Whether all that this folder holds has come from the store.
         self._is_fresh = False
-        self._lost: list[str] = []
+        self._named_as_lost: set[str] = set()
         # Where the store has the checkpoints that are pruned.
         self._pruned: set[str] = set()
         # By name, those whose files are up, and whose commit has failed.
         self._uploaded: dict[str, Entry] = {}
         # While the run goes on, logs are sent up to its newest checkpoint, where a record ends.
         self._log_ends: log_ends.LogEnds = {}
-        self._must_sweep = True
+        self._must_sweep, self._next_backlog_warning = True, 10
         self._is_hurried = self._is_flushed = self._has_given_up = False
 
     # Starting.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        has_parent = self.path.parent.exists()
         files.make_private_folder(self.path)
         with super().locked():
             try:
-                self._is_fresh = not any(self.path.glob("[!.]*"))
+                self._is_fresh = os.listdir(self.path) == [LOCK_FILE]
+                if not has_parent:
+                    (self.path / MADE_PARENT).write_text("work_dir\n")
                 self.mirror.read()
                 self.lay_out()
                 yield
@@ -84,35 +95,56 @@ class WorkingFolder(FetchedFolder):
         files.replace(self.path / _ORIGIN_FILE, [json.dumps([self.mirror.head, writer]).encode()])
 
     def _start_afresh(self) -> None:
-        """The run has gone on elsewhere. If it has got less far, our newest is kept in `aside/`."""
-        waiting, rescued = self._waiting(), self.path / RESCUED
-        if waiting and self.mirror.head is None:
+        """The run has gone on elsewhere, or this folder is new."""
+        waiting = self._waiting()
+        # A drive that is not mounted looks like one whose run was deleted.
+        held = waiting or (list(self._entries()) if self.mirror.store.is_mount else [])
+        if held and self.mirror.head is None:
+            problem = "which never arrived there" if waiting else "of a run that was there"
             raise ResumeError(
-                f"{self.label} holds no run, but {self.path} has {waiting[0]}, which never arrived "
-                "there. Check the mount or the endpoint. To start a new run, delete that folder."
+                f"{self.label} holds no run, but {self.path} has {held[0]}, {problem}. Check the "
+                "mount or the endpoint. Or go on in another train.checkpoint_dir, with "
+                f"--resume-from {self.path}. To start a new run, delete that folder."
             )
-        if waiting and waiting[0] == self._links().get("latest"):
-            log_ends.copy_logs(self.path, rescued)
-            files.make_folder(rescued)
-            files.move(self.path / waiting[0], rescued / waiting[0])
-        self._lost += waiting
+        links, dropped = self._links(), []
+        for name in waiting:
+            group, _, own_name = name.rpartition("/")
+            if group or own_name in (links.get("latest"), links.get("best")):
+                files.make_folder(target := self.path / RESCUED / (Path(group).name or "own"))
+                log_ends.copy_logs(self.path / group, target)
+                files.move(self.path / name, target / own_name)
+            else:
+                dropped.append(name)
         (self.path / _ORIGIN_FILE).unlink(missing_ok=True)
         super().lay_out()
         self.fetch_logs(self.path)
-        for own in rescued.glob("*_*"):
-            if self._step_of(own) > self._step_of(self.path / self._links().get("latest", "")):
-                files.move(rescued, aside := self._new_aside())
-                self._lost = [name for name in self._lost if name != own.name]
-                self._say(
-                    f"{own.name} had not been uploaded. It is kept in {self.label_of(aside)}."
-                )
-        files.remove(rescued)
+        self._name_as_lost([*dropped, *self._set_aside_rescued()])
         self._is_fresh = not self._waiting()
 
-    def _step_of(self, checkpoint: Path) -> int:
+    def _set_aside_rescued(self) -> list[str]:
+        """Returns those that it drops: our own newest and best, if the run needs neither."""
+        dropped = []
+        theirs = self._state_of(self.path / self._links().get("latest", "latest"))
+        best = (theirs.get("best") or {}).get("checkpoint")
+        for group in sorted(self.path.glob(f"{RESCUED}/*")):
+            names = sorted(one.name for one in group.glob("*_*"))
+            steps = [self._state_of(group / name).get("step", -1) for name in names]
+            is_ahead = max(steps, default=-1) > theirs.get("step", -1)
+            is_needed = best in names and best not in self._entries()
+            if names and (group.name != "own" or is_ahead or is_needed):
+                files.move(group, aside := self._new_aside())
+                self._say(
+                    f"{', '.join(names)} had not been uploaded, and goes to {self.label_of(aside)}."
+                )
+            else:
+                dropped += names
+        files.remove(self.path / RESCUED)
+        return dropped
+
+    def _state_of(self, checkpoint: Path) -> dict[str, Any]:
         with suppress(ResumeError):
-            return self.read(checkpoint).save_point[0]
-        return -1
+            return self.read(checkpoint).manifest["state"]
+        return {}
 
     def take_over(self, may_train: bool) -> None:
         """Fence off all earlier starts, unless the run is finished and there is nothing to do."""
@@ -138,11 +170,24 @@ class WorkingFolder(FetchedFolder):
     def _name_losses(self) -> None:
         """The index lists those that were waiting, and an upload that was cut has left keys."""
         mirror = self.mirror
-        newer = [key for key in mirror.unused_keys() if stamp_of(key) > stamp_of(mirror.head or "")]
-        cut = [
-            key.split("/")[1].partition(".")[0] for key in newer if key.startswith("checkpoints/")
-        ]
-        lost = {*self._lost, *mirror.index["waiting"], *cut} - self._entries().keys()
+        cut: dict[str, Entry] = {}
+        for key, size in mirror.unused_keys().items():
+            at, _, file = key.rpartition("/")
+            if at.startswith("checkpoints/") and stamp_of(key) > stamp_of(mirror.head or ""):
+                name = Path(at).name.partition(".")[0]
+                if cut.setdefault(name, Entry(at=at, files={}))["at"] == at:
+                    cut[name]["files"][file] = size
+        if cut and mirror.has_bad_head:  # they may be whole, and have been acknowledged
+            aside = self._new_aside()
+            for name in list(cut):
+                (aside / name).mkdir()
+                note_entry(aside / name, cut.pop(name))
+            self._say(f"A head is damaged. What it had added goes to {self.label_of(aside)}.")
+        self._name_as_lost([*mirror.index["waiting"], *cut])
+
+    def _name_as_lost(self, checkpoints: list[str]) -> None:
+        lost = set(checkpoints) - self._entries().keys() - self._named_as_lost
+        self._named_as_lost |= lost
         if names := ", ".join(sorted(lost, key=lambda name: (len(name), name))):
             self._say(f"Note: {names} never arrived in {self.label}, and cannot be used.")
 
@@ -166,7 +211,9 @@ class WorkingFolder(FetchedFolder):
             self._log_ends = start.manifest["logs"]["marks"] if start else {}
             if start and start.path.parent.parent == self.path / "aside":
                 self.fetch_logs(start.path.parent)
-            return super().rewind_to(start)
+            if aside := super().rewind_to(start):  # to tell when the run has reproduced one
+                self.fetch(aside.glob("*_*"), [MANIFEST])
+            return aside
 
     def _stage_copy(self, original: Checkpoint) -> Checkpoint:
         """A copy of one of this run's own shares its files in the store."""
@@ -203,16 +250,16 @@ class WorkingFolder(FetchedFolder):
         return [one.name for one in paths if FILE_NAME.fullmatch(one.name) and one.is_file()]
 
     def _push(self) -> bool:
-        """One commit, with at most one new checkpoint. Returns whether another is due."""
+        """Commits the newest and the best, or else one other. Returns whether more is due."""
         must_sweep, self._must_sweep = self._must_sweep, True  # a failure may leave keys behind
         self.mirror.check()
         with ExitStack() as stack:
             shipment = Shipment(self.mirror, stack)
             with super().changing():
-                added = self._add_checkpoint(shipment)
+                added = self._add_checkpoints(shipment)
                 index = self._index_with(added)
                 is_running = self._add_logs(shipment, index)
-            index["logs"] |= shipment.send(lambda count: self._note_sent(count, index))
+            index["logs"] |= shipment.send(lambda count: self._note_sent(count, index, added))
         self._uploaded = added
         self.mirror.commit(index)
         with super().changing():
@@ -221,15 +268,21 @@ class WorkingFolder(FetchedFolder):
         self._must_sweep = False
         return bool(index["waiting"]) or has_lost_one
 
-    def _add_checkpoint(self, shipment: Shipment) -> dict[str, Entry]:
-        if not (waiting := self._waiting()):
-            return {}
-        name, hashes = waiting[0], {}
-        if name in self._uploaded:
-            return {name: self._uploaded[name]}
-        if name == self._links().get("latest"):  # older ones are pruned on the strength of this one
-            hashes = {n: one["xxh3"] for n, one in manifest.read(self.path / name)["files"].items()}
-        return {name: shipment.add_checkpoint(self.path / name, self._files_in(name), hashes)}
+    def _add_checkpoints(self, shipment: Shipment) -> dict[str, Entry]:
+        waiting, links, added = self._waiting(), self._links(), {}
+        # If the best came after the newest, it would never be its turn while saves come quickly.
+        urgent = [name for name in waiting if name in (links.get("latest"), links.get("best"))]
+        for name in urgent if urgent and not self._is_hurried else waiting[:1]:
+            path, hashes = self.path / name, {}
+            if name == links.get("latest"):  # older ones are pruned on the strength of this one
+                hashes = {file: one["xxh3"] for file, one in manifest.read(path)["files"].items()}
+            added[name] = self._uploaded.get(name) or shipment.add_checkpoint(
+                path, self._files_in(name), hashes
+            )
+        if len(waiting) >= self._next_backlog_warning:
+            self._next_backlog_warning *= 10
+            self._say(f"Warning: {len(waiting)} checkpoints wait in {self.path} to be uploaded.")
+        return added
 
     def _index_with(self, added: dict[str, Entry]) -> Index:
         old, links = self.mirror.index, self._links()
@@ -279,11 +332,13 @@ class WorkingFolder(FetchedFolder):
                     )
         return is_running
 
-    def _note_sent(self, count: int, index: Index) -> None:
+    def _note_sent(self, count: int, index: Index, added: dict[str, Entry]) -> None:
         assert self._uploader is not None
         self._uploader.count_bytes(count)
-        if self._is_hurried and index["links"].get("latest") != self._links().get("latest"):
-            raise GiveUp  # the newest one must not wait for this one
+        if self._is_hurried and (
+            len(added) > 1 or index["links"].get("latest") != self._links().get("latest")
+        ):
+            raise GiveUp  # the newest one must not wait for another
 
     def _note_commit(self, added: dict[str, Entry]) -> bool:
         """Drop the files that the store now has. Returns whether one was pruned on its way."""
@@ -325,5 +380,7 @@ class WorkingFolder(FetchedFolder):
             self._uploader.stop()
         if self._is_fresh or (self._is_flushed and self.history.status == "finished"):
             with suppress(OSError):
+                has_made_parent = (self.path / MADE_PARENT).exists()
                 files.remove(self.path)
-                self.path.parent.rmdir()
+                if has_made_parent:
+                    self.path.parent.rmdir()

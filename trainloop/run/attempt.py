@@ -73,7 +73,9 @@ class Attempt:
         self._newest: Written | None = None
         self._last_save_point: tuple[int, bool] | None = None
         if checkpoint := opening.checkpoint:
-            self._newest = Written(checkpoint.name, str(checkpoint), checkpoint.manifest["digest"])
+            folder = self._folder  # which gets a copy of one from elsewhere
+            label = folder.label_of(folder.path / checkpoint.name) if folder else str(checkpoint)
+            self._newest = Written(checkpoint.name, label, checkpoint.manifest["digest"])
             self._last_save_point = checkpoint.save_point
         self._lost_steps = self._find_lost_steps()
         self._has_stepped = self._has_rehearsed = False

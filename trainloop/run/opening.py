@@ -148,13 +148,12 @@ def _choose_checkpoint(
     config: TrainConfig, folder: RunFolder | None, request: Request, stack: ExitStack
 ) -> Checkpoint | None:
     """The one that was asked for, or else the folder's newest intact one."""
+    location = request.resume_from
     if _has_gone_back(folder, request):
         say("This job has been restarted, so it continues from its newest checkpoint.")
-    elif (location := request.resume_from) is not None:
-        is_own = folder and folder.is_mirrored and places.path_within(config, location)
-        if not is_own:
-            opened = places.opened(location, work_dir=config.work_dir, with_its_run=bool(folder))
-            return stack.enter_context(opened)
+    elif location is not None and not (folder and places.path_within(config, folder, location)):
+        opened = places.opened(location, work_dir=config.work_dir, with_its_run=bool(folder))
+        return stack.enter_context(opened)
     return _choose_own(config, folder, request, not folder.is_mirrored) if folder else None
 
 
@@ -174,7 +173,7 @@ def _choose_own(
             if request.restart:
                 return None
             if request.resume_from is not None:
-                path = folder.path / str(places.path_within(config, request.resume_from))
+                path = folder.path / str(places.path_within(config, folder, request.resume_from))
                 return folder.open(path, lambda manifest: None if is_final else ())
         checkpoint, problems = folder.newest_intact(format.read if is_final else None)
         for problem in problems if is_final else ():
