@@ -3,6 +3,7 @@
 Nothing is overwritten, renamed, linked or locked, so any store will do. It needs no torch.
 """
 
+import io
 import os
 import threading
 import time
@@ -18,7 +19,7 @@ from trainloop.config import url_scheme
 from trainloop.errors import SaveError, UsageError
 
 T = TypeVar("T")
-# A store limits the speed of each connection. This many parts are in memory at once.
+# A store limits the speed of each connection.
 CONNECTIONS, PART_BYTES = 22, 6 * 2**20
 _MAX_S3_PARTS = 10_000
 _SECONDS_BEFORE_RETRIES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2)
@@ -54,6 +55,29 @@ class Span(NamedTuple):
     def parts(self, size: int = PART_BYTES) -> Iterator["Span"]:
         for offset in range(0, self.size, size):
             yield Span(self.descriptor, self.start + offset, min(size, self.size - offset))
+
+
+class _Reader(io.RawIOBase):
+    """A span as a file. As bytes, it would be in memory three times on its way to the socket."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self._place = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._span.size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer)[: max(0, self._span.size - self._place)]
+        count = os.preadv(self._span.descriptor, [target], self._span.start + self._place)
+        self._place += count
+        return count
 
 
 def side_by_side(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
@@ -149,7 +173,7 @@ class _S3Store(Store):
         super().__init__(fs, root, label)
         fs.retries = 1
         # Over all files.
-        self._parts_in_memory = threading.Semaphore(CONNECTIONS)
+        self._connections = threading.Semaphore(CONNECTIONS)
 
     def _put_large(self, path: str, data: Span, on_bytes: Callable[[int], None]) -> None:
         bucket, key, _ = self._fs.split_path(path)
@@ -158,9 +182,13 @@ class _S3Store(Store):
             return self._call(self._fs.call_s3, method, Bucket=bucket, Key=key, **options)
 
         def send(number: int, part: Span) -> dict[str, Any]:
-            with self._parts_in_memory:
+            options = {"Bucket": bucket, "Key": key, "UploadId": upload, "PartNumber": number}
+            with self._connections:
                 on_bytes(0)
-                reply = call("upload_part", UploadId=upload, PartNumber=number, Body=part.read())
+                # Each try needs a new reader.
+                reply = self._call(
+                    lambda: self._fs.call_s3("upload_part", Body=_Reader(part), **options)
+                )
             on_bytes(part.size)
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
