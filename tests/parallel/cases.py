@@ -226,7 +226,11 @@ def case_refusals():
         build(model=lambda: dist.fsdp.fully_shard(network()))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match="all nodes share"):
         patch.setattr("trainloop.run.opening._SECONDS_TO_SEE_FOLDER", 0)
-        build(checkpoint_dir=f"local{rank()}").fit()
+        if rank():  # as on a node with a disk of its own
+            patch.setattr(
+                Path, "exists", lambda path: "own" not in path.parts and os.path.exists(path)
+            )
+        build(checkpoint_dir="own").fit()
 
 
 def case_a_wrapped_model_has_plain_keys():
