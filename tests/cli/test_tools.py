@@ -132,4 +132,5 @@ def test_a_url_of_an_unknown_kind_is_refused_wherever_a_path_goes(cli, url):
     ):
         status, output = cli(*arguments)
         assert status == 2 and "a URL" in output and "hunter2" not in output
-    assert set(Path().iterdir()) == before
+    assert set(Path().iterdir()) - {Path("cache")} == before
+    assert not list(Path().glob("cache/trainloop/*"))
