@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.support import Crashing, build, crash
-from trainloop.checkpoint.history import History
+from trainloop.checkpoint.folder import RunFolder
 from trainloop.cli.main import main
 
 
@@ -43,7 +43,7 @@ def test_the_first_step_that_differs_is_named_and_recorded(capsys, monkeypatch):
     assert make().fit().finished
     (warning,) = verdicts(capsys)
     assert "at step 7 the run differs from what it logged before (loss was" in warning
-    events = History(Path("ckpt")).events()
+    events = RunFolder(Path("ckpt")).history.events()
     assert [event["step"] for event in events if "not_reproduced" in event] == [7]
     assert events[-1]["status"] == "finished"
     assert main(["inspect", "ckpt"]) == 0
