@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainloop import sharded
 from trainloop.hashing import content_hash
 
 # Below this, handing a tensor to a thread costs more than it saves.
@@ -33,17 +34,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def hashes(arrays: Iterable[Any]) -> list[str]:
-    """Of tensors or NumPy arrays."""
+def hashes(arrays: Iterable[Any], of_whole: bool = False) -> list[str]:
+    """Of tensors or NumPy arrays. With `of_whole`, all processes gather each sharded one."""
     rows = [(one.detach() if isinstance(one, Tensor) else one,) for one in arrays]
-    return _map(content_hash, count_cores(), rows)
+    function = (lambda one: content_hash(sharded.whole(one))) if of_whole else content_hash
+    return _map(function, count_cores(), rows)
 
 
 @torch.no_grad()
 def copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Fill the first tensor of each pair from the second. From a GPU, see `wait_for`."""
+    own = [sharded.fitted(*pair) if sharded.is_sharded(pair[0]) else pair for pair in pairs]
     # Each copy already uses torch's own threads.
-    _map(_copy_one, count_cores() // torch.get_num_threads(), list(pairs))
+    _map(_copy_one, count_cores() // torch.get_num_threads(), own)
 
 
 def _copy_one(target: Tensor, source: Tensor) -> None:

@@ -54,6 +54,10 @@ class TrainConfig:
     """Whether to use `torch.compile` on the model, or the name of its mode."""
     deterministic: bool | Literal["warn"] = True
     """Use only deterministic kernels. "warn" lets an operation without one run, and names it."""
+    shard: bool | Iterable[str] = False
+    """Split the weights over the processes, by the items of `ModuleList`s or by these classes."""
+    ordered_sums: bool = True
+    """Add gradients in batch order, for the same bits on any number of processes."""
 
     checkpoint_dir: str | Path | None = "ckpt"
     """The run's folder or URL. A run in it is continued. None writes nothing."""
@@ -98,6 +102,7 @@ class TrainConfig:
                 _check_sign(key, value, may_be_zero=field.name in _MAY_BE_ZERO)
             object.__setattr__(self, field.name, value)
         object.__setattr__(self, "skip_steps", _as_spans(self.skip_steps))
+        object.__setattr__(self, "shard", _as_units(self.shard))
         if self.epochs is None and self.max_steps is None:
             raise UsageError("the run has no length: set train.epochs or train.max_steps")
         if self.patience and not self.monitor:
@@ -157,6 +162,15 @@ def _as_spans(steps: Any) -> tuple[tuple[int, int], ...]:
             first, last = merged[-1][0], max(last, merged.pop()[1])
         merged.append((first, last))
     return tuple(merged)
+
+
+def _as_units(shard: Any) -> bool | tuple[str, ...]:
+    if isinstance(shard, bool):
+        return shard
+    names = tuple(one.__name__ if isinstance(one, type) else one for one in _as_list(shard))
+    if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
+        raise UsageError(f"train.shard must be true, false or a list of class names, not {shard!r}")
+    return names
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
+from trainloop import sharded
 from trainloop.rng import get_state, is_generator
 
 SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -33,7 +34,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def content_hash(value: Any, token_for: Callable[[Any], Any] | None = None) -> str:
-    """Equal for equal content, in any process.
+    """Equal for equal content, in any process. A sharded tensor counts by this process's rows.
 
     With `token_for`, an object for which it returns anything counts by its type and that alone, and
     each object counts only once, so that a tangled graph takes no longer than its size.
@@ -43,6 +44,8 @@ def content_hash(value: Any, token_for: Callable[[Any], Any] | None = None) -> s
     entered: dict[int, Any] = {}
 
     def add(value: Any) -> None:
+        if not (token_for and sharded.is_sharded(value) and token_for(value)):
+            value = sharded.own_part(value)
         hasher.update(type(value).__name__.encode())
         if isinstance(value, np.generic):
             hasher.update(value.tobytes())
@@ -81,7 +84,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def is_wrapper(cls: Any) -> bool:
     """Whether this class of tensors keeps its numbers in other tensors, as a quantised one does."""
-    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    has_own_dispatch = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_own_dispatch and not sharded.is_sharded_class(cls)
 
 
 def _parts(value: Any, token_for: Callable[[Any], Any] | None) -> Any:

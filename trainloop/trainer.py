@@ -35,6 +35,7 @@ from trainloop.run import (
     schedule_free,
     scheduling,
     scores,
+    spreading,
 )
 from trainloop.run.attempt import Attempt
 from trainloop.run.data_watch import DataWatch
@@ -46,7 +47,7 @@ from trainloop.run.plan import Plan, make_plan
 from trainloop.run.rollback import Rollback
 from trainloop.run.step_guard import StepGuard
 from trainloop.run.tracking import Tracking, describe_run
-from trainloop.run.update import LossScaler, Update, Verdict, clear_gradients, clip_gradients
+from trainloop.run.update import LossScaler, Update, Verdict, clear_gradients
 from trainloop.state import RunState, is_due
 from trainloop.tracking import code, own_values
 from trainloop.tracking.optimizers import is_optimizer, keeps_sample_gradients
@@ -95,14 +96,14 @@ class Trainer:
         self.config = self.__built_with = config
         self.device = placement.pick_device(config)
         """Where the model and each batch are."""
-        self.__parallel = parallel.connect()
+        self.__parallel = parallel.connect(config)
         placement.refuse_shared_gpu(self.device)
         self.state = RunState(RngStreams(config.seed, processes.rank()))
         """Where the run is."""
         mistakes.check_model(model)
         placement.refuse_spread("model", model)
-        self.model = self.__parallel.accept(model)
-        self.model.to(self.device).train()
+        self.model = self.__parallel.accept(model, self.device)
+        self.model.train()
         self.optimizer = build_optimizer(optimizer, self.model)
         self.loader, self.eval_loader, self.loss_fn = loader, eval_loader, loss_fn
         self.scaler = LossScaler() if config.precision == "fp16" else None
@@ -182,6 +183,7 @@ class Trainer:
             opening = stack.enter_context(
                 open_run(config, self.device, request, has_trained, self.__is_torn)
             )
+            stack.enter_context(self.__parallel.running())
             stack.enter_context(closing(data))
             stack.enter_context(closing(self.__eval_data))
             self.__to_training_weights()
@@ -199,7 +201,16 @@ class Trainer:
             is_read = code.names_in_use(tracking.tracker.baseline.code)
             self.__name_mistakes(plan, parts, is_read)
             attempt = Attempt(
-                opening, plan, description, tracking, parts, state, data, self.__meter, self.__logs
+                opening,
+                plan,
+                description,
+                tracking,
+                parts,
+                state,
+                data,
+                self.__meter,
+                self.__logs,
+                self.__parallel,
             )
             if self.eval_loader is not None:
                 self.__try_evaluation(attempt, plan)
@@ -209,7 +220,7 @@ class Trainer:
             self.__tracking, self.__is_torn, self.__attempt = tracking, True, attempt
             stack.callback(self.__forget_attempt)
             stack.push(attempt.close)
-            attempt.begin(saved)
+            attempt.begin(saved, self.__is_overridden("train_step"))
             del saved  # it keeps the checkpoint's files mapped
             stack.enter_context(self.__guard_updates(parts, is_read))
             yield attempt
@@ -261,11 +272,9 @@ class Trainer:
 
     def __prepare_parts(self) -> Parts:
         """Move each module on `self` to the device, make the processes agree on it, and compile."""
-        parts = self.__roots().parts()
-        placement.move_parts(parts, self.device)
+        parts = spreading.prepare(self.__roots(), self.__parallel, self.device)
         if self.device.type != "cpu" and self.__tracking is None:
             switch_modes(parts.modules.values())  # at which transformers picks the device's kernels
-        self.__parallel.prepare(parts.modules, parts.parameters)
         is_compiled = self.model._compiled_call_impl or hasattr(self.model, "_orig_mod")
         if (mode := self.config.compile) and not is_compiled:
             # In place, so its attributes and its weights' names stay.
@@ -330,10 +339,18 @@ class Trainer:
         limit = self.config.skip_nonfinite
         rollback = Rollback(parts, may_skip=limit > 0) if limit or self.scaler else None
         self.__update = update = Update(
-            batches, window.numbers, weights, state, self.scaler, self.__parallel, limit, rollback
+            batches,
+            window.numbers,
+            weights,
+            parts,
+            state,
+            self.scaler,
+            self.__parallel,
+            limit,
+            rollback,
         )
         try:
-            with attempt.tracking.watching_step(state):
+            with attempt.tracking.watching_step(state), self.__parallel.in_step():
                 values = self.train_step(list(batches))
             if values is not None:
                 self.log(**_checked("train_step", values, Mapping))
@@ -344,7 +361,6 @@ class Trainer:
         if update.is_skipped:
             self.__meter.skip_step()
         clear_gradients(parts.parameters)
-        self.__parallel.share_buffers()
 
     def train_step(self, batches: list[Any]) -> Mapping[str, Any]:
         """Make one whole update from this process's batches, and return values to log.
@@ -356,30 +372,31 @@ class Trainer:
         return {"loss": loss}
 
     def __accumulate(self, batches: list[Any]) -> Tensor | float:
-        """Run each batch forward and backward. Returns their weighted mean loss."""
-        update, mean = self.__current_update(), None
-        for index, batch in enumerate(batches):
+        """Run each batch forward and backward. Returns the mean loss over all processes."""
+        update, shares = self.__current_update(), {}
+        assert self.__attempt is not None
+        may_overlap = not self.__is_overridden("backward")  # which may look at the gradients
+        may_be_others = self.__is_overridden("train_step")
+        for index, batch in update.in_rounds(batches, self.__meter, may_overlap, may_be_others):
             weight = self.__loss_weight_of(batch)
             if not weight:  # a batch without targets, whose mean loss is NaN
                 if keeps_sample_gradients(self.optimizer):  # and needs them of an empty batch too
                     self.__loss_of(batch).backward()
                 continue
             update.seed_for(batch, index)
-            loss = self.__loss_of(batch)
+            with self.__attempt.watching_batch():
+                loss = self.__loss_of(batch)
             if (
                 weighing.kind_of(self.state.weighing) == "sum"
                 and weight != update.total_loss_weight
             ):
                 loss = loss.float() * (update.total_loss_weight / weight)  # each counts in full
             self.backward(loss, batch)
-            share = loss.detach()
-            if weight != update.own_loss_weight:
-                share = share.float() * (weight / update.own_loss_weight)
-            mean = share if mean is None else mean + share
-        return 0.0 if mean is None else mean
+            shares[index] = update.share_of(loss, weight)
+        return update.mean_loss(shares, self.device)
 
     def __loss_of(self, batch: Any) -> Tensor:
-        with self.autocast():
+        with self.autocast(), self.__parallel.in_batch():
             return _checked("compute_loss", self.compute_loss(batch), Tensor)
 
     def compute_loss(self, batch: Any) -> Tensor:
@@ -433,7 +450,7 @@ class Trainer:
         update = self.__current_update()
         update.complete_gradients(optimizer)
         with update.equal_draws(self.__may_draw_in_update):
-            norm = clip_gradients(optimizer, self.config.clip_grad_norm)
+            norm = update.clip_gradients(optimizer, self.config.clip_grad_norm)
             verdict = update.judge(optimizer, norm)
             if verdict is Verdict.STEP:
                 self.__report_update(optimizer, norm)
@@ -473,16 +490,16 @@ class Trainer:
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 self.__meter.replace("lr", rate)
             if number is not None:
-                self.__meter.add("grad_norm", number, self.__current_update().own_loss_weight)
+                self.__meter.add("grad_norm", number, self.__current_update().log_weights)
 
     def __reevaluate(self, optimizer: Optimizer) -> Tensor:
         """The closure for LBFGS or SAM: the same batches at the current weights."""
         update = self.__current_update()
         update.discard_gradients(optimizer)
-        own_loss = self.__accumulate(update.batches)
+        self.__accumulate(update.batches)
         update.complete_gradients(optimizer)
-        update.judge_again(optimizer, clip_gradients(optimizer, self.config.clip_grad_norm))
-        return update.mean_over_processes(own_loss, optimizer)
+        update.judge_again(optimizer, update.clip_gradients(optimizer, self.config.clip_grad_norm))
+        return update.closure_loss(optimizer)
 
     def __schedule(self, interval: str) -> None:
         scheduling.advance(self.scheduler, interval, self.config, self.state)
@@ -571,6 +588,7 @@ class Trainer:
             if self.__attempt is None:  # called by itself, so it sets up what `fit` would have
                 stack.enter_context(processes.sharing_failure())
                 stack.enter_context(runtime.exact_arithmetic(self.config, self.device))
+                stack.enter_context(self.__parallel.running())
                 stack.callback(self.__meter.bookmark())
             parts = self.__attempt.parts if self.__attempt else self.__prepare_parts()
             stack.callback(schedule_free.use_scored_weights(parts.optimizers.values()))
@@ -580,9 +598,7 @@ class Trainer:
                     self.__attempt.wait_for_save()  # it may be writing that very checkpoint
                 tracking = self.__tracking or self.__start_tracking(self.__watch_data(parts))
                 stack.enter_context(
-                    borrowing_checkpoint(
-                        checkpoint, self.config.work_dir, tracking.tracker, self.state
-                    )
+                    borrowing_checkpoint(checkpoint, self.config, tracking.tracker, self.state)
                 )
             if self.__tracking:
                 stack.enter_context(self.__tracking.evaluating(self.__eval_data.close))
@@ -631,14 +647,15 @@ class Trainer:
                 for number, batch in zip(window.numbers, window.batches, strict=True):
                     self.state.rng.use("eval", number)
                     weight = float(self.loss_weight(batch))
-                    own.append(scores.keep(number, weight, self.__eval_batch(batch)))
+                    with self.__meter.in_batch(number):
+                        own.append(scores.keep(number, weight, self.__eval_batch(batch)))
                 if not window.is_last and attempt and attempt.evaluation_guard.should_cut():
                     return None
         are_sums = weighing.kind_of(self.state.weighing) == "sum" and self.__scores_loss()
         return scores.join(scores.gather(own), are_sums)
 
     def __eval_batch(self, batch: Any) -> Mapping[str, Any]:
-        with self.autocast():
+        with self.autocast(), self.__parallel.in_batch():
             return _checked("eval_step", self.eval_step(to_device(batch, self.device)), Mapping)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
@@ -661,9 +678,9 @@ class Trainer:
 
     def log(self, **values: Any) -> None:
         """Add numbers to the next row, averaged since the last one. It causes no device sync."""
-        weight = self.__update.own_loss_weight if self.__update else None
+        weights = self.__update.log_weights if self.__update else None
         for name, value in values.items():
-            self.__meter.add(name, value, weight)
+            self.__meter.add(name, value, weights)
 
     def on_log(self, values: dict[str, float]) -> None:
         """Gets each row of metrics.jsonl, on the main process."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainloop import rng
+from trainloop import rng, sharded
 from trainloop.tracking import arrays
 from trainloop.tracking.captured import (
     Column,
@@ -46,6 +46,8 @@ class Encoder:
         # The names of those that are columns, which are copies already.
         self.columns: set[str] = set()
         self._is_in_column = False
+        # By id. The entries of several processes may hold one, and it is stored once.
+        self._sharded: dict[int, Any] = {}
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -53,8 +55,12 @@ class Encoder:
             return value
         if kind is int:
             return value if value.bit_length() <= _MAX_INT_BITS else {"int": hex(value)}
+        if sharded.is_by_rows(value):
+            if id(value) not in self._sharded:
+                self._sharded[id(value)] = self._tensor(value, path)
+            return self._sharded[id(value)]
         if isinstance(value, Tensor):
-            return self._tensor(value, path)
+            return self._tensor(sharded.own_part(value), path)
         if kind is Reference:
             return {"reference": value.name}
         if kind is Slot:

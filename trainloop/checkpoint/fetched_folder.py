@@ -17,6 +17,8 @@ from trainloop.errors import DamagedCheckpoint, ResumeError
 T = TypeVar("T")
 # In each checkpoint's folder, its entry in the index. It follows the folder into `aside/`.
 ENTRY_FILE = ".entry"
+# The same for those of its files that other nodes have uploaded, before it has an entry.
+OUTPOST_FILE = ".outpost"
 # Where a checkpoint that was never uploaded waits while the folder is laid out anew.
 RESCUED = ".rescued"
 # It says that the folder above was made for this one, and is to go with it.
@@ -56,11 +58,11 @@ class FetchedFolder(RunFolder):
         names = {str(one.relative_to(self.path)): one for one in paths if not one.is_symlink()}
         return {n: self._entry_of(one) for n, one in names.items() if CHECKPOINT_PATH.fullmatch(n)}
 
-    def _entry_of(self, checkpoint: Path) -> Entry | None:
+    def _entry_of(self, checkpoint: Path, file: str = ENTRY_FILE) -> Entry | None:
         """None for one that is not uploaded yet, or that is another run's."""
         with suppress(OSError, ValueError):
             if checkpoint.is_relative_to(self.path):
-                return json.loads((checkpoint / ENTRY_FILE).read_bytes())
+                return json.loads((checkpoint / file).read_bytes())
         return None
 
     def following(self, function: Callable[[], T]) -> T:
@@ -84,7 +86,7 @@ class FetchedFolder(RunFolder):
         wanted = {
             path / name: [(f"{entry['at']}/{name}".lstrip("/"), size)]
             for path in checkpoints
-            if (entry := self._entry_of(path))
+            if (entry := self._entry_of(path) or self._entry_of(path, OUTPOST_FILE))
             for name, size in entry["files"].items()
             if (only is None or name in only) and not (path / name).exists()
         }

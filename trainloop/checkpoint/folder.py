@@ -46,6 +46,14 @@ class Checkpoint(NamedTuple):
         return state["step"], not state["evaluation_cut"]
 
 
+class Outpost(NamedTuple):
+    """Where in the store a process on another node may put its files of one checkpoint."""
+
+    at: str
+    # The run's present writer. A store whose newest head is another's is not to be written to.
+    writer: str
+
+
 def find_checkpoint(path: str | Path) -> Path:
     """The checkpoint's own folder. A run's folder stands for its newest checkpoint."""
     path = Path(path).expanduser()
@@ -117,7 +125,7 @@ class RunFolder:
             self.check_lock()
             yield
 
-    # A mirrored folder has these three to do. A plain one is complete as it stands.
+    # A mirrored folder has these to do. A plain one is complete as it stands.
 
     def take_over(self, may_train: bool) -> None:
         """Once the settings have passed their check, and before the first change."""
@@ -127,6 +135,13 @@ class RunFolder:
 
     def flush(self, is_hurried: bool = False) -> None:
         """Wait until all changes would survive the loss of this machine, or raise."""
+
+    def open_outpost(self, staging: Path, name: str) -> Outpost | None:
+        """None where all processes share this folder."""
+        return None
+
+    def note_uploads(self, staging: Path, sizes: dict[str, int]) -> None:
+        """Before `commit`: these files are at the outpost, and not on this disk."""
 
     # What it holds.
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trainloop import bulk
+from trainloop import bulk, sharded
 from trainloop.checkpoint import places
 from trainloop.checkpoint.encoding import Encoder, decode
 from trainloop.checkpoint.folder import Checkpoint
@@ -19,9 +19,12 @@ from trainloop.checkpoint.manifest import (
     GLOBAL_TENSORS_FILE,
     GLOBALS_FILE,
     MODEL_FILE,
+    MODEL_INDEX_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
     Manifest,
+    part_name,
+    parts_of,
 )
 from trainloop.errors import DamagedCheckpoint, TrainloopError, UsageError
 from trainloop.state import RunState
@@ -32,6 +35,8 @@ _OTHER_TENSORS_FILE = "state.safetensors"
 # Its tensors are stacked copies, which training cannot change.
 COLUMNS_FILE = "columns.safetensors"
 _MAPPED_BYTES = 128 * 2**20
+# Each file of a sharded run passes through one process's memory.
+PART_BYTES = 500 * 10**6
 # safetensors reads no header above 100 MB. An entry there takes at most this much beside its name.
 _MAX_HEADER_BYTES, _ENTRY_BYTES = 95 * 10**6, 100
 
@@ -49,6 +54,38 @@ class Encoded(NamedTuple):
         texts = (len(text) for tree in self.trees.values() for text in json_chunks(tree))
         tensors = (tensor.nbytes for table in self.tensors.values() for tensor in table.values())
         return sum(texts) + sum(tensors)
+
+    def in_parts(self) -> "Encoded":
+        """With its large files split by size alone, so that any number of processes agree."""
+        trees, tensors = dict(self.trees), dict[str, dict[str, Tensor]]()
+        for name, table in self.tensors.items():
+            is_split = name in (MODEL_FILE, OPTIMIZER_FILE, _OTHER_TENSORS_FILE)
+            parts = list(_split(table)) if is_split else [table]
+            named = {part_name(name, n, len(parts)): part for n, part in enumerate(parts, 1)}
+            tensors |= named
+            if name == MODEL_FILE and len(parts) > 1:
+                trees[MODEL_INDEX_FILE] = {
+                    "metadata": {"total_size": sum(one.nbytes for one in table.values())},
+                    "weight_map": {key: file for file, part in named.items() for key in part},
+                }
+        return Encoded(trees, tensors)
+
+    def sharded_names(self) -> list[str]:
+        """Of the tensors that a sharded run must shard again, where no weight says so."""
+        others = (table for name, table in self.tensors.items() if not name.startswith("model"))
+        return [key for table in others for key, one in table.items() if sharded.is_sharded(one)]
+
+
+def _split(table: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in table.items():
+        if part and size + tensor.nbytes > PART_BYTES:
+            yield part
+            part, size = {}, 0
+        part[name] = tensor
+        size += tensor.nbytes
+    yield part
 
 
 def json_chunks(tree: Any) -> Iterator[bytes]:
@@ -105,9 +142,10 @@ def malformed_as_damage(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _load(checkpoint: Checkpoint, name: str, copied: bool = False) -> dict[str, Tensor]:
-    if name not in checkpoint.manifest["files"]:
-        return {}
-    return _load_copies(checkpoint.path / name) if copied else load_file(checkpoint.path / name)
+    tensors: dict[str, Tensor] = {}
+    for part in parts_of(checkpoint.manifest, name):
+        tensors |= (_load_copies if copied else load_file)(checkpoint.path / part)
+    return tensors
 
 
 def _load_copies(path: Path) -> dict[str, Tensor]:
@@ -130,24 +168,34 @@ def _load_copies(path: Path) -> dict[str, Tensor]:
 
 @bulk.collector_paused()
 def read(
-    checkpoint: Checkpoint, optimizers: Literal["mapped", "copied"] | None = "mapped"
+    checkpoint: Checkpoint,
+    optimizers: Literal["mapped", "copied"] | None = "mapped",
+    for_shards: bool = False,
 ) -> Captured:
     """A verified checkpoint's state. Its tensors are mapped from the files: copy what you keep.
 
     `optimizers` says how to give their tensors. None leaves the optimizers out.
+    `for_shards` marks those that were sharded, so that a restore reads only its own rows of them.
     """
+
+    def load(name: str, copied: bool = False) -> dict[str, Tensor]:
+        tensors = _load(checkpoint, name, copied)
+        for key in tensors.keys() & checkpoint.manifest["sharded"] if for_shards else ():
+            sharded.mark_as_saved_sharded(tensors[key])
+        return tensors
+
     with malformed_as_damage(checkpoint):
         tree = _parse(checkpoint, STATE_FILE)
-        rest = _load(checkpoint, _OTHER_TENSORS_FILE) | _load(checkpoint, COLUMNS_FILE)
+        rest = load(_OTHER_TENSORS_FILE) | _load(checkpoint, COLUMNS_FILE)
         captured = Captured(processes=decode(tree["processes"], rest), globals=[{}])
         captured.is_from_cpu = checkpoint.manifest["environment"].get("device") == "cpu"
         captured.weights = _decode_weights(checkpoint, rest)
         if GLOBALS_FILE in checkpoint.manifest["files"]:
-            tensors = _load(checkpoint, GLOBAL_TENSORS_FILE)
+            tensors = load(GLOBAL_TENSORS_FILE)
             captured.globals = decode(_parse(checkpoint, GLOBALS_FILE), tensors)
         if optimizers:
             captured.owns_optimizers = optimizers == "copied"
-            tensors = _load(checkpoint, OPTIMIZER_FILE, copied=captured.owns_optimizers)
+            tensors = load(OPTIMIZER_FILE, copied=captured.owns_optimizers)
             captured.optimizers = decode(tree["optimizers"], tensors)
             if "training" in tree:
                 captured.training_weights = decode(tree["training"], tensors)
@@ -158,8 +206,11 @@ def read(
 def read_weights(path: str | Path, only_model: bool) -> dict[str, dict[str, Any]]:
     """Each module's weights by its path. It verifies and reads only the files that hold them."""
     tensor_files = [MODEL_FILE] if only_model else [MODEL_FILE, _OTHER_TENSORS_FILE]
-    opened = places.opened(path, lambda manifest: [_weights_file(manifest), *tensor_files])
-    with opened as checkpoint, malformed_as_damage(checkpoint):
+
+    def needed(manifest: Manifest) -> list[str]:
+        return [_weights_file(manifest), *(p for n in tensor_files for p in parts_of(manifest, n))]
+
+    with places.opened(path, needed) as checkpoint, malformed_as_damage(checkpoint):
         rest = None if only_model else _load(checkpoint, _OTHER_TENSORS_FILE)
         return _decode_weights(checkpoint, rest)
 

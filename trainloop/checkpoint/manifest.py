@@ -17,6 +17,10 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE_FILE = "state.json"
 MODEL_FILE = "model.safetensors"
+# It says which weight is in which part, as transformers expects.
+MODEL_INDEX_FILE = "model.safetensors.index.json"
+# A sharded run splits a large tensor file into parts, which have this before their extension.
+_PART = r"-\d{5}-of-\d{5}"
 WEIGHTS_FILE = "weights.json"
 GLOBALS_FILE, GLOBAL_TENSORS_FILE = "globals.json", "globals.safetensors"
 # Each safety save has this file, so that retention need not read manifests to find them.
@@ -24,8 +28,8 @@ SAFETY_FILE = "safety"
 _OUTSIDE_DIGEST = (GLOBALS_FILE, GLOBAL_TENSORS_FILE, SAFETY_FILE)
 # Any other file beside these is someone else's.
 OWN_FILE = re.compile(
-    r"(manifest|state|weights|globals)\.json|safety|"
-    r"(model|optimizer|state|columns|globals)\.safetensors"
+    r"(manifest|state|weights|globals)\.json|safety|model\.safetensors\.index\.json|"
+    rf"(model|optimizer|state|columns|globals)({_PART})?\.safetensors"
 )
 CHECKPOINT_NAME = re.compile(r"(epoch|step)_(0|[1-9][0-9]*)(_unevaluated)?")
 
@@ -41,6 +45,7 @@ _SHAPE = {
     "data": dict,
     "origin": dict,
     "lacks": list,
+    "sharded": list,
     "changed_by_steps": dict,
     "environment": {"threads": int, "processes": int},
     "logs": {"marks": dict, "means": dict},
@@ -76,6 +81,15 @@ def serialize(manifest: Manifest) -> bytes:
     return text
 
 
+def part_name(name: str, number: int, count: int) -> str:
+    return name if count == 1 else name.replace(".", f"-{number:05}-of-{count:05}.")
+
+
+def parts_of(manifest: Manifest, name: str) -> list[str]:
+    """The files that stand for this tensor file: itself, its parts, or none."""
+    return [file for file in manifest["files"] if re.sub(_PART, "", file) == name]
+
+
 def digest_of(listing: dict[str, dict[str, Any]]) -> str:
     """The digest of the training state: its files hold no logs, clocks or settings."""
     names = sorted(listing.keys() - _OUTSIDE_DIGEST)
@@ -107,6 +121,7 @@ def read(checkpoint: Path) -> Manifest:
         manifest |= {"data": {}, "lacks": [], "changed_by_steps": {}}
         if isinstance(manifest.get("state"), dict):
             manifest["state"] |= {"skipped_in_a_row": 0, "weighing": None}
+    manifest.setdefault("sharded", [])
     if not _is_sound(manifest):
         raise DamagedCheckpoint(f"{path} is damaged")
     if version == 1:  # it recorded secrets like any other setting
@@ -125,7 +140,7 @@ def _is_sound(manifest: Any) -> bool:
         names.append(state["best"]["checkpoint"])
     return (
         bool(manifest["names"])
-        and all(isinstance(path, str) for path in manifest["lacks"])
+        and all(isinstance(path, str) for path in (*manifest["lacks"], *manifest["sharded"]))
         and state["batches_per_step"] > 0
         and manifest["environment"]["threads"] > 0
         and all(isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) for name in names)

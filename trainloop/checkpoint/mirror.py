@@ -12,10 +12,11 @@ interleave, either the starter reads the writer's head, or the writer sees the c
 deletes nothing and acknowledges nothing.
 """
 
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypedDict
 
 import xxhash
@@ -101,7 +102,7 @@ class Mirror:
         # Whether a higher one is torn or damaged, so that the index may lack checkpoints.
         self.has_bad_head = False
         self.writer: str | None = None
-        self._count = 0
+        self._count = itertools.count(1)
         self._own_head = ""
         # Keys that may be in the store, and that the index may not need.
         self._loose: set[str] = set()
@@ -184,8 +185,7 @@ class Mirror:
         return has_moved
 
     def new_stamp(self) -> str:
-        self._count += 1
-        return f"{self.writer}-{self._count:08d}"
+        return f"{self.writer}-{next(self._count):08d}"
 
     def put(self, key: str, data: Span, on_bytes: Callable[[int], None]) -> None:
         self._loose.add(key)
@@ -217,6 +217,11 @@ class Mirror:
             "uploaded yet is not saved."
         )
 
+    def check_writer(self, writer: str) -> None:
+        """For another node of that writer's, which may have another store under the same name."""
+        if max(map(str, map(writer_of, self._heads())), default=None) != writer:
+            raise Superseded(f"{self.store.label} is not this run's.")
+
     def _withdraw(self, highest: str, just_put: str | None, is_overtaken: bool) -> None:
         """Delete what this writer has added in vain, as far as no successor can have adopted it."""
         own = {key for key in self._loose if writer_of(key) == self.writer}
@@ -229,11 +234,16 @@ class Mirror:
         else:
             self._delete(key for key in own - self._offered if not key.startswith(HEADS))
 
-    def clean(self, is_thorough: bool) -> None:
-        """After a commit, delete what it no longer needs. A thorough one finds what kills left."""
+    def clean(self, is_thorough: bool, outposts: Callable[[], Container[str]] = set) -> None:
+        """After a commit, delete what it no longer needs. A thorough one finds what kills left.
+
+        `outposts` gives the folders that other nodes are filling, or that wait for their commit.
+        """
         if is_thorough:
             self._loose |= {k for k in self.unused_keys() if str(writer_of(k)) <= str(self.writer)}
-        self._delete(self._loose - keys_of(self.index))
+        spared = outposts()  # only after the listing, which may show a new one
+        unused = self._loose - keys_of(self.index)
+        self._delete(key for key in unused if key.rpartition("/")[0] not in spared)
         self._loose.clear()
 
     def _delete(self, keys: Iterable[str]) -> None:

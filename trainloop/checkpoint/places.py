@@ -20,7 +20,7 @@ from trainloop.checkpoint.history import EVENTS_FILE
 from trainloop.checkpoint.lock import Lock, is_locked
 from trainloop.checkpoint.manifest import CHECKPOINT_NAME, FILE_NAME, MANIFEST, Manifest
 from trainloop.checkpoint.mirror import HEADS, Entry, Mirror, writer_of
-from trainloop.checkpoint.store import open_store
+from trainloop.checkpoint.store import Store, open_store
 from trainloop.checkpoint.working_folder import WorkingFolder
 from trainloop.config import TrainConfig, url_scheme
 from trainloop.errors import ResumeError, UsageError
@@ -63,7 +63,7 @@ def run_folder(config: TrainConfig, say: Callable[[str], None]) -> RunFolder:
     place = _normal(location)
     if config.folder and not _needs_mirror(config.folder):
         return RunFolder(config.folder)
-    store = open_store(place, label=_label_of(location))
+    store = store_of(config)
     name = re.sub(r"[^\w-]", "_", secrets.hide(place).rpartition("/")[2])[:40]
     path = _work_root(config.work_dir) / f"{name}-{xxhash.xxh3_64_hexdigest(place.encode())}"
     if {EVENTS_FILE, MANIFEST} & store.list("").keys():
@@ -73,6 +73,12 @@ def run_folder(config: TrainConfig, say: Callable[[str], None]) -> RunFolder:
             "with --resume-from."
         )
     return WorkingFolder(path, Mirror(store), config.keep_last, say)
+
+
+def store_of(config: TrainConfig) -> Store:
+    location = config.checkpoint_dir
+    assert location is not None
+    return open_store(_normal(location), label=_label_of(location))
 
 
 def _label_of(location: str | Path) -> str:

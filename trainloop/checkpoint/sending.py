@@ -28,15 +28,23 @@ class Shipment:
         descriptor = self._stack.enter_context(path.open("rb")).fileno()
         return Span(descriptor, 0, os.fstat(descriptor).st_size)
 
-    def add_checkpoint(self, path: Path, names: list[str], hashes: dict[str, str]) -> Entry:
-        """`send` fails unless the files that `hashes` names still have those."""
-        at, spans = (
-            f"checkpoints/{path.name}.{self._stamp}",
-            {n: self._open(path / n) for n in names},
-        )
+    def add_checkpoint(
+        self, path: Path, names: list[str], hashes: dict[str, str], outpost: Entry | None
+    ) -> Entry:
+        """`send` fails unless the files that `hashes` names still have those.
+
+        They join the files at the `outpost`, which other nodes have uploaded.
+        """
+        there = outpost["files"] if outpost else {}
+        at = outpost["at"] if outpost else f"checkpoints/{path.name}.{self._stamp}"
+        spans = {name: self._open(path / name) for name in names if name not in there}
         self._files |= {f"{at}/{name}": span for name, span in spans.items()}
-        self._checks += [partial(_check, path / n, spans.get(n), one) for n, one in hashes.items()]
-        return Entry(at=at, files={name: span.size for name, span in spans.items()})
+        self._checks += [
+            partial(_check, path / n, spans.get(n), one)
+            for n, one in hashes.items()
+            if n not in there
+        ]
+        return Entry(at=at, files=there | {name: span.size for name, span in spans.items()})
 
     def add_log(self, name: str, path: Path, max_size: float) -> None:
         span = self._open(path)

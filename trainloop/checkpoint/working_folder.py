@@ -12,11 +12,12 @@ from trainloop.checkpoint import files, log_ends, manifest
 from trainloop.checkpoint.fetched_folder import (
     ENTRY_FILE,
     MADE_PARENT,
+    OUTPOST_FILE,
     RESCUED,
     FetchedFolder,
     note_entry,
 )
-from trainloop.checkpoint.folder import Checkpoint
+from trainloop.checkpoint.folder import Checkpoint, Outpost
 from trainloop.checkpoint.lock import LOCK_FILE
 from trainloop.checkpoint.manifest import FILE_NAME, MANIFEST, SAFETY_FILE, Manifest
 from trainloop.checkpoint.mirror import LOG_PATH, Entry, Index, Mirror, stamp_of, writer_of
@@ -109,7 +110,8 @@ class WorkingFolder(FetchedFolder):
         links, dropped = self._links(), []
         for name in waiting:
             group, _, own_name = name.rpartition("/")
-            if group or own_name in (links.get("latest"), links.get("best")):
+            is_whole = not (self.path / name / OUTPOST_FILE).exists()  # a successor sweeps those
+            if is_whole and (group or own_name in (links.get("latest"), links.get("best"))):
                 files.make_folder(target := self.path / RESCUED / (Path(group).name or "own"))
                 log_ends.copy_logs(self.path / group, target)
                 files.move(self.path / name, target / own_name)
@@ -201,6 +203,28 @@ class WorkingFolder(FetchedFolder):
             if self._uploader:
                 self._uploader.wake()
 
+    def open_outpost(self, staging: Path, name: str) -> Outpost:
+        at = f"checkpoints/{name}.{self.mirror.new_stamp()}"
+        (staging / OUTPOST_FILE).write_text(json.dumps(Entry(at=at, files={})))
+        return Outpost(at, str(self.mirror.writer))
+
+    def note_uploads(self, staging: Path, sizes: dict[str, int]) -> None:
+        with self.changing():
+            if sizes and (outpost := self._entry_of(staging, OUTPOST_FILE)):
+                files.write(
+                    staging / OUTPOST_FILE, [json.dumps(outpost | {"files": sizes}).encode()]
+                )
+            else:
+                files.remove(staging / OUTPOST_FILE)
+
+    def _outposts(self) -> set[str]:
+        with super().changing():
+            paths = [
+                *self.path.glob(f"{files.SCRATCH_PREFIX}*"),
+                *map(self.path.joinpath, self._waiting()),
+            ]
+            return {one["at"] for path in paths if (one := self._entry_of(path, OUTPOST_FILE))}
+
     def commit(self, staging: Path, saved: Manifest, keep_last: int | None) -> None:
         with self.changing():
             self._log_ends = saved["logs"]["marks"]
@@ -223,10 +247,12 @@ class WorkingFolder(FetchedFolder):
         return staged
 
     def _remove(self, checkpoint: Path) -> None:
-        entry = self._entry_of(checkpoint)
+        entry, has_outpost = self._entry_of(checkpoint), (checkpoint / OUTPOST_FILE).exists()
         super()._remove(checkpoint)
         if entry:
             self._pruned.add(entry["at"])
+        elif has_outpost:
+            self._must_sweep = True
 
     # Committing, on the uploader's thread.
 
@@ -264,7 +290,7 @@ class WorkingFolder(FetchedFolder):
         self.mirror.commit(index)
         with super().changing():
             has_lost_one = self._note_commit(added)
-        self.mirror.clean(is_thorough=must_sweep or not is_running)
+        self.mirror.clean(must_sweep or not is_running, self._outposts)
         self._must_sweep = False
         return bool(index["waiting"]) or has_lost_one
 
@@ -277,7 +303,7 @@ class WorkingFolder(FetchedFolder):
             if name == links.get("latest"):  # older ones are pruned on the strength of this one
                 hashes = {file: one["xxh3"] for file, one in manifest.read(path)["files"].items()}
             added[name] = self._uploaded.get(name) or shipment.add_checkpoint(
-                path, self._files_in(name), hashes
+                path, self._files_in(name), hashes, self._entry_of(path, OUTPOST_FILE)
             )
         if len(waiting) >= self._next_backlog_warning:
             self._next_backlog_warning *= 10

@@ -4,12 +4,13 @@ import cmath
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 from torch import Tensor
 
-from trainloop import bulk
+from trainloop import bulk, sharded
 from trainloop.checkpoint import files, manifest, tensor_file
 from trainloop.checkpoint.folder import RunFolder
 from trainloop.checkpoint.format import COLUMNS_FILE, Encoded, json_chunks
@@ -17,9 +18,12 @@ from trainloop.checkpoint.manifest import SAFETY_FILE, Manifest
 from trainloop.checkpoint.tensor_file import Snapshot
 from trainloop.config import TrainConfig
 from trainloop.errors import Diverged
+from trainloop.parallel import processes
 
 # The bytes of each file, in pieces, by its name.
 Chunks = Mapping[str, Iterable[Any]]
+# Each file's entry in the manifest.
+Listing = dict[str, dict[str, Any]]
 
 
 class Written(NamedTuple):
@@ -46,7 +50,7 @@ class CheckpointWriter:
         self._folder, self._config = folder, config
         self._snapshots: dict[str, Snapshot] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainloop-save")
-        self._in_flight: Future[Written] | None = None
+        self._in_flight: Future[Written | None] | None = None
         self._cancelled = threading.Event()
 
     @bulk.collector_paused()
@@ -59,12 +63,9 @@ class CheckpointWriter:
         tensor in `trained` is not finite.
         """
         assert self._in_flight is None
-        must_be_finite = _locate(trained, encoded)
-        if self._config.save_in_background:
-            encoded, chunks = self._copy(encoded)
-        else:
-            chunks = _live_chunks(encoded)
-        if is_safety:
+        must_be_finite = locate(trained, encoded)
+        encoded, chunks = self._take(encoded)
+        if is_safety and processes.is_main():
             chunks = {
                 **chunks,
                 SAFETY_FILE: [b"Saved for a signal or the clock. Only the newest two are kept.\n"],
@@ -73,24 +74,19 @@ class CheckpointWriter:
         if not self._config.save_in_background:
             self._wait()
 
-    def _copy(self, live: Encoded) -> tuple[Encoded, Chunks]:
-        # Those that no longer fit are freed first, so that there is never more than one copy.
-        self._snapshots = {
-            name: snapshot
-            for name, snapshot in self._snapshots.items()
-            if snapshot.fits(live.tensors.get(name, {}))
-        }
-        for name, table in live.tensors.items():
-            if name == COLUMNS_FILE:
-                continue
-            if name not in self._snapshots:
-                self._snapshots[name] = Snapshot(table)
+    def _take(self, live: Encoded) -> tuple[Encoded, Chunks]:
+        """The content in a form that stays as it is until it is written."""
+        if not self._config.save_in_background:
+            return live, live_chunks(live)
+        tables = {name: table for name, table in live.tensors.items() if name != COLUMNS_FILE}
+        fit_snapshots(self._snapshots, tables)
+        for name, table in tables.items():
             self._snapshots[name].fill(table)
         bulk.wait_for(tensor for table in live.tensors.values() for tensor in table.values())
         tensors = {name: snapshot.tensors for name, snapshot in self._snapshots.items()}
         copied = live._replace(tensors=live.tensors | tensors)
         chunks = {name: snapshot.chunks() for name, snapshot in self._snapshots.items()}
-        return copied, {**_live_chunks(copied), **chunks}
+        return copied, {**live_chunks(copied), **chunks}
 
     def _write(
         self,
@@ -98,24 +94,27 @@ class CheckpointWriter:
         encoded: Encoded,
         chunks: Chunks,
         must_be_finite: list[tuple[str, str]],
-    ) -> Written:
-        _check_finite(encoded, must_be_finite, draft["state"]["step"])
-        name = draft["names"][0]
+    ) -> Written | None:
+        check_finite(encoded, must_be_finite, draft["state"]["step"])
         with files.explaining_failure(self._folder.path):
-            staging = self._folder.stage(name)
+            staging = self._folder.stage(draft["names"][0])
             try:
-                listing = _hash_while(
-                    chunks, lambda file, data: files.write(staging / file, self._cancellable(data))
-                )
-                for file, table in encoded.tensors.items():
-                    listing[file]["tensors"] = list(table)
-                whole: Manifest = draft | {"digest": manifest.digest_of(listing), "files": listing}
-                self._folder.commit(staging, whole, self._config.keep_last)
+                return self._commit(staging, draft, self._write_files(staging, encoded, chunks))
             except Exception:
                 files.discard(staging)
                 self._folder.check_lock()  # which names the cause, if the folder is gone
                 raise
-        return Written(name, self._folder.label_of(self._folder.path / name), whole["digest"])
+
+    def _write_files(self, folder: Path, encoded: Encoded, chunks: Chunks) -> Listing:
+        return list_files(
+            encoded, chunks, lambda name, data: files.write(folder / name, self._cancellable(data))
+        )
+
+    def _commit(self, staging: Path, draft: Manifest, listing: Listing) -> Written:
+        name, digest = draft["names"][0], manifest.digest_of(listing)
+        whole = draft | {"digest": digest, "files": listing}
+        self._folder.commit(staging, whole, self._config.keep_last)
+        return Written(name, self._folder.label_of(self._folder.path / name), digest)
 
     def _cancellable(self, chunks: Iterator[Any]) -> Iterator[Any]:
         for chunk in chunks:
@@ -145,9 +144,15 @@ class CheckpointWriter:
 
 def digest_of(encoded: Encoded, trained: list[Tensor], step: int) -> str:
     """The digest that a checkpoint of this state would have. The weights are checked as for one."""
-    _check_finite(encoded, _locate(trained, encoded), step)
-    listing = _hash_while(_live_chunks(encoded), _discard)
-    return manifest.digest_of(listing)
+    check_finite(encoded, locate(trained, encoded), step)
+    return manifest.digest_of(list_files(encoded, live_chunks(encoded)))
+
+
+def fit_snapshots(snapshots: dict[str, Snapshot], tables: dict[str, dict[str, Tensor]]) -> None:
+    # Those that no longer fit are freed first, so that there is never more than one copy.
+    for name in [name for name in snapshots if not snapshots[name].fits(tables.get(name, {}))]:
+        del snapshots[name]
+    snapshots.update({n: Snapshot(table) for n, table in tables.items() if n not in snapshots})
 
 
 def _discard(file: str, chunks: Iterator[Any]) -> None:
@@ -155,16 +160,16 @@ def _discard(file: str, chunks: Iterator[Any]) -> None:
         pass
 
 
-def _live_chunks(encoded: Encoded) -> Chunks:
+def live_chunks(encoded: Encoded) -> Chunks:
     tensor_files: Any = {name: tensor_file.chunks(table) for name, table in encoded.tensors.items()}
     return {name: json_chunks(tree) for name, tree in encoded.trees.items()} | tensor_files
 
 
-def _hash_while(
-    chunks: Chunks, consume: Callable[[str, Iterator[Any]], object]
-) -> dict[str, dict[str, Any]]:
-    """Hand each file's chunks to `consume`, and return the files' sizes and hashes."""
-    listing: dict[str, dict[str, Any]] = {}
+def list_files(
+    encoded: Encoded, chunks: Chunks, consume: Callable[[str, Iterator[Any]], object] = _discard
+) -> Listing:
+    """Hand each file's chunks to `consume`, and hash them on the way."""
+    listing: Listing = {}
 
     def hashed(name: str) -> Iterator[Any]:
         hasher, size = xxhash.xxh3_64(), 0
@@ -176,22 +181,30 @@ def _hash_while(
 
     for name in chunks:
         consume(name, hashed(name))
+    for name, table in encoded.tensors.items():
+        listing[name]["tensors"] = list(table)
     return listing
 
 
-def _locate(wanted: list[Tensor], live: Encoded) -> list[tuple[str, str]]:
+def locate(wanted: list[Tensor], live: Encoded) -> list[tuple[str, str]]:
     """The file and the name of each of these tensors, by which its copy can be found too."""
-    addresses = {tensor.data_ptr() for tensor in wanted}
+    addresses = set(map(_address_of, wanted))
     return [
         (file, name)
         for file, table in live.tensors.items()
         for name, tensor in table.items()
-        if tensor.data_ptr() in addresses
+        if _address_of(tensor) in addresses
     ]
 
 
-def _check_finite(encoded: Encoded, places: list[tuple[str, str]], step: int) -> None:
+def _address_of(tensor: Tensor) -> int:
+    return sharded.address_of(tensor) if sharded.is_sharded(tensor) else tensor.data_ptr()
+
+
+def check_finite(encoded: Encoded, places: list[tuple[str, str]], step: int) -> None:
     for file, name in places:
+        if file not in encoded.tensors:  # another process writes it
+            continue
         weight = encoded.tensors[file][name]
         # A sum is the quickest test, but finite weights can overflow it.
         if not (cmath.isfinite(weight.sum().item()) or weight.isfinite().all()):

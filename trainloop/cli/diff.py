@@ -1,6 +1,7 @@
 """`trainloop diff`: names what differs between two checkpoints."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from trainloop.checkpoint import places
@@ -19,15 +20,9 @@ def run(options: Namespace) -> int:
         print(f"The training state is bit-identical: digest {digests.pop()}.")
         return 0
 
-    from trainloop.hashing import content_hash
-
     with places.opened(options.paths[0]) as first, places.opened(options.paths[1]) as second:
-        old, new = _leaves(first), _leaves(second)
-    names = [
-        name
-        for name in old | new
-        if name not in old or name not in new or content_hash(old[name]) != content_hash(new[name])
-    ]
+        results = dict(_compare(first, second, options.paths))
+    names = [name for name, difference in results.items() if difference]
     if not names:
         print(
             "Every value is equal, but the digests differ. So the states differ in the order of "
@@ -37,13 +32,29 @@ def run(options: Namespace) -> int:
     shown = names if options.all else names[:_ROWS_SHOWN]
     width = max(map(len, shown), default=0)
     for name in shown:
-        if name in old and name in new:
-            print(f"{name:<{width}}  {_describe(old[name], new[name])}")
-        else:
-            print(f"{name:<{width}}  only in {options.paths[1 if name in new else 0]}")
+        print(f"{name:<{width}}  {results[name]}")
     more = " --all lists them." if len(shown) < len(names) else ""
-    print(f"{len(names)} of {len(old | new)} entries differ.{more}")
+    print(f"{len(names)} of {len(results)} entries differ.{more}")
     return 1
+
+
+def _compare(
+    first: Checkpoint, second: Checkpoint, labels: list[str]
+) -> Iterator[tuple[str, str | None]]:
+    """Each entry's name, and how it differs."""
+    from trainloop.checkpoint.format import PART_BYTES
+    from trainloop.hashing import content_hash
+
+    old, new, read = _leaves(first), _leaves(second), 0
+    for name in list(old | new):
+        if read > PART_BYTES:  # mapped anew, or both checkpoints would come to be in memory
+            old, new, read = _leaves(first), _leaves(second), 0
+        if name not in old or name not in new:
+            yield name, f"only in {labels[name in new]}"
+            continue
+        read += 2 * getattr(old[name], "nbytes", 0)
+        is_equal = content_hash(old[name]) == content_hash(new[name])
+        yield name, None if is_equal else _describe(old[name], new[name])
 
 
 def _digest_of(location: str) -> str:

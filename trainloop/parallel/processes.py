@@ -8,13 +8,14 @@ import gc
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from trainloop.errors import Interrupted, ProcessFailed, TrainloopError
 
@@ -26,6 +27,8 @@ _host_group: Any = None
 _size = 0
 # Whether the processes have left their last `sharing_failure` together, and with no error.
 _are_in_step = False
+# See `meet_with`.
+_meeting: Callable[[], None] | None = None
 
 
 def rank() -> int:
@@ -59,10 +62,26 @@ def join() -> None:
         # processes. So each restart gets keys of its own.
         if os.getenv("LOCAL_WORLD_SIZE") == str(processes):
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=own_rank, world_size=processes)
-        atexit.register(_leave)
-    _host_group = dist.new_group(backend="gloo", timeout=_users_timeout())
+        _start_group(store, own_rank, processes)
+    _host_group = new_host_group()
+
+
+def join_alone() -> None:
+    """FSDP2 needs a group, even of one process."""
+    if not dist.is_initialized():
+        _start_group(dist.HashStore(), 0, 1)
+
+
+def _start_group(store: dist.Store, own_rank: int, count: int) -> None:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=count)
+    atexit.register(_leave)
+
+
+def new_host_group() -> Any:
+    """Each thread needs its own, or their messages would mix."""
+    _meet()
+    return dist.new_group(backend="gloo", timeout=_users_timeout())
 
 
 def _users_timeout() -> timedelta | None:
@@ -74,47 +93,109 @@ def _users_timeout() -> timedelta | None:
 
 def _leave() -> None:
     global _host_group
+    is_clean = _are_in_step and not hasattr(sys, "last_value")  # which an uncaught error sets
+    if is_clean and dist.is_initialized():
+        with suppress(RuntimeError):  # another process may have failed since
+            _meet()
     _host_group = None
     gc.collect()  # a group that is still referenced at exit can abort the process
     if not dist.is_initialized():
         return
     # NCCL's teardown waits for the other processes, which may be waiting for this one.
-    if _are_in_step and not hasattr(sys, "last_value"):  # which an uncaught error sets
+    if is_clean or size() == 1:
         dist.destroy_process_group()
     else:
         dist.distributed_c10d._abort_process_group()
 
 
-def total(values: Sequence[float]) -> Sequence[float]:
-    """Element-wise sums over all processes."""
-    return start_total(values)()
+def meet_with(wait: Callable[[], None] | None) -> None:
+    """Call `wait` before each message. A sharded process may need this one's rows to get there."""
+    global _meeting
+    _meeting = wait
 
 
-def start_total(values: Sequence[float]) -> Callable[[], Sequence[float]]:
-    """Like `total`, but it returns at once, with a function that waits for the sums."""
+def _meet() -> None:
+    if _meeting:
+        _meeting()
+
+
+def exchange(values: Sequence[float]) -> Sequence[Sequence[float]]:
+    """Every process's numbers, in rank order. All must give equally many."""
+    return start_exchange(values)()
+
+
+def start_exchange(values: Sequence[float]) -> Callable[[], Sequence[Sequence[float]]]:
+    """Like `exchange`, but it returns at once, with a function that waits for the result."""
     if size() == 1:
-        return lambda: values
-    tensor = torch.tensor(values, dtype=torch.float64)
-    work = dist.all_reduce(tensor, group=_host_group, async_op=True)
+        return lambda: [values]
+    _meet()
+    return start_exchange_now(values)
 
-    def wait() -> list[float]:
+
+def start_exchange_now(values: Sequence[float]) -> Callable[[], list[list[float]]]:
+    """Without a meeting first."""
+    # An all-to-all takes one trip over the network. gloo's all-reduce takes several.
+    own = torch.tensor(values, dtype=torch.float64, device="cpu").repeat(size(), 1)
+    rows = torch.empty_like(own)
+    work = dist.all_to_all_single(rows, own, group=_host_group, async_op=True)
+
+    def wait() -> list[list[float]]:
         work.wait()
-        return tensor.tolist()
+        return rows.tolist()
 
     return wait
+
+
+def total(counts: Sequence[float]) -> Sequence[float]:
+    """Element-wise sums over all processes."""
+    return counts if size() == 1 else list(map(sum, zip(*exchange(counts), strict=True)))
+
+
+def start_gather_into(whole: Tensor, own: Tensor) -> list[Any]:
+    """Fill the flat `whole` with each process's flat tensor. Returns the works to wait for."""
+    if not whole.is_cpu:
+        gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return [gather_into(whole, own, async_op=True)]
+    # gloo's all-gather goes through a further buffer, and takes more than twice as long.
+    rows = whole.view(size(), -1)
+    rows[rank()] = own
+    return [dist.broadcast(row, source, async_op=True) for source, row in enumerate(rows)]
+
+
+def deal_back(own: Mapping[int, Tensor], rounds: int, device: torch.device) -> Sequence[Tensor]:
+    """Each process's number for each round, or else 0, in the order that batches are dealt in.
+
+    They stay on the device, and the host does not wait for it.
+    """
+    if size() == 1:
+        return list(own.values())
+    _meet()
+    sent = torch.zeros(size(), rounds, dtype=torch.float64, device=device)
+    for index, number in own.items():
+        sent[:, index] = number.reshape(())
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent)
+    return received.T.flatten().unbind()
+
+
+def broadcast(tensor: Tensor) -> None:
+    """Fill it with the main process's."""
+    _meet()
+    dist.broadcast(tensor, 0, group=_host_group if tensor.is_cpu else None)
 
 
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if size() == 1:
         return [value]
+    _meet()
+    return gather_in(_host_group, value)
+
+
+def gather_in(group: Any, value: T) -> list[T]:
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value, group=_host_group)
+    dist.all_gather_object(values, value, group=group)
     return values
-
-
-def fill_from_main(buffer: bytearray) -> None:
-    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=_host_group)
 
 
 def differs(value: Any) -> bool:

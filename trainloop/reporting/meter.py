@@ -3,13 +3,16 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainloop import sharded
 from trainloop.errors import Diverged, UsageError
 from trainloop.parallel import processes
 from trainloop.state import RunState
@@ -20,32 +23,50 @@ Means = dict[str, dict[str, list[float]]]
 _GROUPS = ("steps", "epoch", "hooks")
 _NOT_IN_EPOCH_MEANS = ("grad_norm", "lr")
 _MAX_UNSETTLED_STEPS = 10_000
+# A queued value: its step, its batch, what to do with it, its name, itself, its weight, and this
+# process's share of that weight.
+_Entry = tuple[int, float, str, str, Any, float, float]
+# In place of a batch's number, for what each process logs of a whole step or in a hook.
+_NO_BATCH = math.inf
 
 
 class Meter:
     """Reading a value off a GPU makes the host wait. So values are queued, and `settle` reads them.
 
-    It adds them in the same order whenever that happens, so no mean depends on when a run saved.
+    It adds them in the order of their steps and batches, so no mean depends on when a run saved,
+    or on which process had a batch.
     """
 
     def __init__(self, state: RunState) -> None:
         self._state = state
         self.means: Means = {group: {} for group in _GROUPS}
-        # (step, what to do with it, name, value, weight)
-        self._queue: list[tuple[int, str, str, Any, float]] = []
+        # The number of the batch under way, among those of its update or its evaluation.
+        self._batch: float = _NO_BATCH
+        self._queue: list[_Entry] = []
         self._since, self._steps, self._samples = time.perf_counter(), 0, 0
 
-    def add(self, name: str, value: Any, weight: float | None) -> None:
-        """Count the value towards its mean. `weight` is that of the step under way, if any."""
+    def add(self, name: str, value: Any, weights: tuple[float, float] | None) -> None:
+        """Count the value towards its mean. In a step, `weights` are its own and this process's."""
         value, step = _unchanging(name, value), self._state.step
-        if weight is None:
-            self._queue.append((step, "hooks", name, value, 1))
+        if weights is None:
+            self._queue.append((step, self._batch, "hooks", name, value, 1, 1))
         else:
-            self._queue.append((step + 1, "steps", name, value, weight))
+            self._queue.append((step + 1, self._batch, "steps", name, value, *weights))
+
+    @contextmanager
+    def in_batch(self, number: int) -> Iterator[None]:
+        outer, self._batch = self._batch, number
+        try:
+            yield
+        finally:
+            self._batch = outer
+
+    def _add_to_step(self, use: str, name: str, value: Any) -> None:
+        self._queue.append((self._state.step + 1, self._batch, use, name, value, 1, 1))
 
     def replace(self, name: str, value: Any) -> None:
         """Report the newest step's value, and no mean."""
-        self._queue.append((self._state.step + 1, "newest", name, _unchanging(name, value), 1))
+        self._add_to_step("newest", name, _unchanging(name, value))
 
     def require_finite(self, name: str, value: Tensor) -> Any:
         """If it is not, `settle` raises `Diverged`. That comes before every row and every save.
@@ -55,15 +76,14 @@ class Meter:
         if value.numel() != 1:
             raise UsageError(f"the {name} has the shape {list(value.shape)}. Take its mean.")
         number = _unchanging(name, value)
-        self._queue.append((self._state.step + 1, "finite", name, number, 1))
+        self._add_to_step("finite", name, number)
         return number
 
     def skip_step(self) -> None:
         """Drop all that the step under way has logged, and count it as skipped."""
         step = self._state.step + 1
         self._queue = [entry for entry in self._queue if entry[0] != step]
-        if processes.is_main():
-            self._queue.append((step, "count", "skipped_steps", 1, 1))
+        self._add_to_step("count", "skipped_steps", 1)
 
     def count_step(self, samples: int) -> None:
         self._steps += 1
@@ -73,11 +93,11 @@ class Meter:
 
     def settle(self) -> None:
         """Read the queued values of all processes into the means."""
-        numbers = _read([value for _, _, _, value, _ in self._queue])
-        own = [(*entry[:3], one, entry[4]) for entry, one in zip(self._queue, numbers, strict=True)]
+        numbers = _read([entry[4] for entry in self._queue])
+        own = [(*e[:4], number, *e[5:]) for e, number in zip(self._queue, numbers, strict=True)]
         self._queue.clear()
-        entries = [entry for part in processes.gather(own) for entry in part]
-        for step, use, name, value, weight in sorted(entries, key=itemgetter(0)):
+        entries = own if processes.size() == 1 else _as_on_one_process(processes.gather(own))
+        for step, _, use, name, value, weight, _ in sorted(entries, key=itemgetter(0, 1)):
             if use == "finite":
                 if not math.isfinite(value):
                     raise Diverged.of(f"the {name} is {value} at step {step}")
@@ -131,6 +151,27 @@ class Meter:
         return go_back
 
 
+def _as_on_one_process(queues: list[list[Any]]) -> list[Any]:
+    """A value that several processes have logged for the same step becomes their weighted mean."""
+    of_batches, of_steps = [], dict[Any, Any]()
+    for queue in queues:
+        repeats: Counter[Any] = Counter()
+        for entry in queue:
+            step, batch, use, name, value, _, share = entry
+            if batch != _NO_BATCH:
+                of_batches.append(entry)
+                continue
+            repeats[step, use, name] += 1
+            key = step, use, name, repeats[step, use, name]
+            if (other := of_steps.get(key)) and other[6]:
+                mean, total = other[4], other[6] + share
+                if share and value != mean:
+                    mean += (value - mean) * (share / total)
+                entry = *entry[:4], mean, entry[5], total
+            of_steps[key] = entry
+    return [*of_batches, *(entry for entry in of_steps.values() if entry[6])]
+
+
 def parse_means(saved: Any) -> Means:
     """A checked copy of the means in a manifest."""
     return {
@@ -157,6 +198,7 @@ def _unchanging(name: str, value: Any) -> Any:
     if isinstance(value, (float, int)):
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
+        value = sharded.whole(value)
         return value.item() if value.is_cpu else value.detach().reshape(()).clone()
     if getattr(value, "size", None) != 1:
         raise UsageError(f"{name!r} cannot be logged: it must be a single number")

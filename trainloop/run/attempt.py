@@ -2,23 +2,28 @@
 
 import copy
 import math
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from trainloop import bulk, secrets
-from trainloop.checkpoint import format, log_ends, writer
+from trainloop import bulk, secrets, sharded
+from trainloop.checkpoint import format, log_ends, shared_writer, writer
 from trainloop.checkpoint.folder import RunFolder
+from trainloop.checkpoint.manifest import Manifest
+from trainloop.checkpoint.shared_writer import SharedWriter
 from trainloop.checkpoint.writer import CheckpointWriter, Written
 from trainloop.config import TrainConfig
 from trainloop.data.source import Source
 from trainloop.errors import Interrupted, SaveError
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
+from trainloop.parallel.single import Parallel
 from trainloop.reporting.console import Progress, say
 from trainloop.reporting.logs import Logs
 from trainloop.reporting.meter import Meter
-from trainloop.run import changes, format_1, messages, resume, schedule_free, sharing
+from trainloop.run import changes, format_1, messages, resume, schedule_free, sharing, spreading
 from trainloop.run.evaluation import EvaluationGuard
+from trainloop.run.limits import Limits
 from trainloop.run.lost_steps import LostSteps
 from trainloop.run.opening import Opening
 from trainloop.run.plan import Plan, check_space
@@ -34,7 +39,7 @@ class Attempt:
 
     The constructor and `read_checkpoint` may refuse the resume, and change nothing. `begin` is the
     first to touch the state or the folder. Once `conclude` has returned, the state is on disk.
-    All processes make the same calls, and only the main one writes.
+    All processes make the same calls, and the main one alone changes the run's folder.
     """
 
     def __init__(
@@ -48,8 +53,10 @@ class Attempt:
         data: Source,
         meter: Meter,
         logs: Logs,
+        parallel: Parallel,
     ) -> None:
-        self._arguments = plan, description, tracking, parts, state, data, meter, logs
+        self._arguments = plan, description, tracking, parts, state, data, meter, logs, parallel
+        self._parallel = parallel
         self.tracking, self.parts = tracking, parts
         self._tracker = tracker = tracking.tracker
         self._opening, self._plan = opening, plan
@@ -66,9 +73,8 @@ class Attempt:
 
         self.progress = Progress("step", plan.total_steps)
         self.evaluation_guard = EvaluationGuard(self._signals, self._folder, tracker, state, meter)
-        self._checkpoint_writer = None
-        if self._folder and processes.is_main():
-            self._checkpoint_writer = CheckpointWriter(self._folder, self.config)
+        self._checkpoint_writer: CheckpointWriter | None = None
+        self._limits = Limits(self.config, parts, data, parallel, opening.checkpoint)
         # The newest checkpoint on disk, and the save point of the last save that was started.
         self._newest: Written | None = None
         self._last_save_point: tuple[int, bool] | None = None
@@ -108,16 +114,21 @@ class Attempt:
         if checkpoint is None:
             return None
         with sharing.on_every_process(checkpoint, self.config.work_dir) as own_copy:
-            return resume.read(own_copy, allowed, self._tracker.device)
+            return resume.read(own_copy, allowed, self._tracker.device, self._parallel.is_sharded)
 
-    def begin(self, saved: resume.Saved | None) -> None:
+    def begin(self, saved: resume.Saved | None, has_custom_step: bool) -> None:
         """Put the state, the data and the folder back to where the checkpoint saw them."""
         state, data = self._state, self._data
+        if self._folder and self._parallel.is_sharded:
+            self._checkpoint_writer = SharedWriter(self._folder, self.config)
+        elif self._folder and processes.is_main():
+            self._checkpoint_writer = CheckpointWriter(self._folder, self.config)
         if saved:
             self._start_optimizers()  # or their switch to training would move the restored weights
             self._tracker.keep(self._comparison.first_values)
             resume.restore(saved, self._comparison, self._tracker, state, data, self._meter)
             self.tracking.side_effects.load(saved.manifest["changed_by_steps"])
+            spreading.spread(self._tracker.roots, self.parts, self._parallel, self._tracker.device)
         self._start_optimizers()
         self.tracking.begin_attempt()
         state.batches_per_step = self._plan.batches_per_step
@@ -126,6 +137,8 @@ class Attempt:
         messages.say_opening(
             self._opening, self._plan, self._comparison, state, data, self.parts, device
         )
+        if not state.finished:
+            self._limits.say_known(has_custom_step, saved)
         if not self.should_stop():
             resume.seek(data, state, self._signals, self._opening.request.allowed)
         if folder := self._folder:
@@ -162,11 +175,15 @@ class Attempt:
         state = self._state
         self.progress.move_to(state.step)
         self._has_stepped = True
+        self._limits.note_step()
         # The first limit is twice the loader's length at the start. The length is asked for again
         # only past that, since it may be slow to get, and a curriculum may have added data.
         if state.batch > self._overdue_batch and state.batch > 2 * (self._data.length or 0):
             say("The loader is far past its length. If it is endless, set train.max_steps.")
             self._overdue_batch = math.inf
+
+    def watching_batch(self) -> AbstractContextManager[None]:
+        return self._limits.watching_batch(self._tracker)
 
     def note_weighing(self) -> None:
         """Call it once the loss has been measured, which a resume does again after a change."""
@@ -219,53 +236,60 @@ class Attempt:
         self._meter.settle()  # which raises if a loss was not finite
         self._collect_save(wait=True)
         encoded, gaps = self._capture()
-        if self._checkpoint_writer and self._folder:
-            if state.evaluation_cut:
-                ends = self.evaluation_guard.log_ends_before
-            else:
-                ends = log_ends.measure(self._folder.path)
-            manifest = {
-                "names": names,
-                "state": copy.deepcopy(state.to_json()),
-                # "marks" is the format's word for the ends of the logs.
-                "logs": {"marks": ends, "means": copy.deepcopy(self._meter.means)},
-                **self._description._asdict(),
-                "lacks": list(gaps),
-                "changed_by_steps": self.tracking.side_effects.state(),
-            }
-            # A global that the run changes is state, and no longer counts as code.
-            changed, origin = self._tracker.changed_variables(), self._description.origin
-            manifest["origin"] = {key: origin[key] for key in origin if key not in changed}
-            self._checkpoint_writer.start(
-                manifest, encoded, self.parts.trained_tensors(), is_safety
-            )
+        if self._checkpoint_writer:
+            draft, trained = self._draft(names, encoded, gaps), self.parts.trained_tensors()
+            self._checkpoint_writer.start(draft, encoded, trained, is_safety)
         self._last_save_point = state.save_point
         self._signals.restart_save_clock()
         if gaps:
             self.wait_for_save()
             raise refusal_of(list(gaps.values()), f"Step {state.step} is saved as {names[0]}")
 
+    def _draft(self, names: list[str], encoded: format.Encoded, gaps: Iterable[str]) -> Manifest:
+        """The manifest, but for what the writer learns of the files."""
+        state, ends = self._state, self.evaluation_guard.log_ends_before
+        if self._folder and processes.is_main() and not state.evaluation_cut:
+            ends = log_ends.measure(self._folder.path)
+        # A global that the run changes is state, and no longer counts as code.
+        changed, origin = self._tracker.changed_variables(), self._description.origin
+        return {
+            "names": names,
+            "state": copy.deepcopy(state.to_json()),
+            # "marks" is the format's word for the ends of the logs.
+            "logs": {"marks": ends, "means": copy.deepcopy(self._meter.means)},
+            **self._description._asdict(),
+            "origin": {key: origin[key] for key in origin if key not in changed},
+            "lacks": list(gaps),
+            "sharded": encoded.sharded_names(),
+            "changed_by_steps": self.tracking.side_effects.state(),
+        }
+
     @bulk.collector_paused()
     def _capture(self) -> tuple[format.Encoded, dict[str, Unsaveable]]:
-        """A checkpoint's content, complete on the main process, and by path what it lacks.
+        """A checkpoint's content, complete on each process that writes, and by path what it lacks.
 
         Its tensors are the live ones.
         """
+        parallel = self._parallel
+        parallel.release()
         self.tracking.settle_evaluation_data()
         captured, gaps = self._tracker.capture(
             save_frozen=self.config.save_frozen,
-            is_main=processes.is_main(),
+            with_weights=processes.is_main() or parallel.is_sharded,
             copies=processes.size() > 1,  # to send them to the main process
             scored=schedule_free.scored_copies(self.parts.optimizers.values()),
         )
         (own,) = captured.processes
         own["data"] = self._data.state_dict()
         # The checkpoint gets one entry if the processes agree on it, or else one for each.
-        if processes.size() > 1 and processes.differs(content_hash(own)):
-            captured.processes = processes.gather(own)
-        gathered = processes.gather((captured.globals[0], gaps))
+        if processes.size() > 1 and processes.differs(content_hash(own, _form_of_shard)):
+            captured.processes = parallel.gather_state(own)
+            self._limits.note_own_state(captured.processes)
+        gathered = parallel.gather_state((captured.globals[0], gaps))
         captured.globals = [variables for variables, _ in gathered]
         encoded = format.encode(captured, self._state)
+        if parallel.is_sharded:
+            encoded = encoded.in_parts()
         if self._folder and not self._has_rehearsed and processes.is_main():
             check_space(self._folder, self.config, self._state, self._plan, encoded.nbytes)
         self._has_rehearsed = True
@@ -309,6 +333,8 @@ class Attempt:
         if newest and self._last_save_point == self._state.save_point:
             return newest.label, newest.digest
         encoded, trained = self._capture()[0], self.parts.trained_tensors()
+        if self._parallel.is_sharded:
+            return None, shared_writer.digest_of(encoded, trained, self._state.step)
         return None, processes.on_main(lambda: writer.digest_of(encoded, trained, self._state.step))
 
     def raise_if_interrupted(self) -> None:
@@ -343,6 +369,11 @@ class Attempt:
             self._owes_end_record = False
             self._folder.release_space()
             self._folder.history.add(status, step=self._state.step, **details)
+
+
+def _form_of_shard(value: Any) -> Any:
+    """Each process has other rows of it, and yet they agree."""
+    return sharded.is_sharded(value) and (value.dtype, value.shape)
 
 
 def _names_due(state: RunState, config: TrainConfig) -> list[str]:

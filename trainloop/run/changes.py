@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from trainloop.checkpoint.folder import Checkpoint
 from trainloop.config import TrainConfig
 from trainloop.errors import ResumeError
-from trainloop.run import format_1
+from trainloop.run import format_1, runtime
 from trainloop.run.opening import Opening
 from trainloop.state import RunState
 from trainloop.tracking import settings
@@ -76,7 +76,7 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
             {}, [], {}, has_other_eval_data=False, has_other_code=False, is_finished=False
         )
     _refuse_gaps(checkpoint, tracker, allowed)
-    moved = in_both(differences(checkpoint.manifest["environment"], now.environment))
+    moved = _moved(checkpoint.manifest["environment"], now.environment)
     edited = in_both(differences(checkpoint.manifest["origin"], now.origin))
     if "python" in moved:  # another Python compiles the same code to other bytecode
         edited = {key: pair for key, pair in edited.items() if not key.startswith("source")}
@@ -112,6 +112,16 @@ def compare(opening: Opening, now: Description, state: RunState, tracker: Tracke
     return Comparison(
         changes, notes, first_values, has_other_eval_data, has_other_code, is_finished
     )
+
+
+def _moved(saved: dict[str, Any], now: dict[str, Any]) -> Changes:
+    """The changes to the environment that may show in the rounding."""
+    if saved["processes"] > 1:  # format 1 does not say
+        saved = {"sums": runtime.BY_BACKEND} | saved
+    moved = in_both(differences({"shard": False} | saved, now))
+    if runtime.BY_BACKEND not in (saved.get("sums"), now["sums"]):
+        moved.pop("processes", None)  # where their number still shows, `Limits` says so
+    return moved
 
 
 def _free_skipping(changes: Changes, step: int) -> list[str]:

@@ -11,6 +11,8 @@ from torch import nn
 
 from trainloop.checkpoint import format, log_ends, places
 from trainloop.checkpoint.folder import RunFolder
+from trainloop.checkpoint.manifest import Manifest, parts_of
+from trainloop.config import TrainConfig
 from trainloop.data.loader import open_source
 from trainloop.data.search import unsharded
 from trainloop.data.source import Source
@@ -105,15 +107,19 @@ class EvalSources:
 
 @contextmanager
 def borrowing_checkpoint(
-    location: str | Path, work_dir: str | Path | None, tracker: Tracker, state: RunState
+    location: str | Path, config: TrainConfig, tracker: Tracker, state: RunState
 ) -> Iterator[None]:
     """Take on a checkpoint's weights, attributes and position for a while."""
-    left_out = {format.OPTIMIZER_FILE}
+
+    def left_out(saved: Manifest) -> list[str]:
+        return parts_of(saved, format.OPTIMIZER_FILE)
+
+    work_dir = config.work_dir
     with ExitStack() as stack:
-        opened = places.opened(location, lambda one: one["files"].keys() - left_out, work_dir)
+        opened = places.opened(location, lambda one: one["files"].keys() - left_out(one), work_dir)
         checkpoint = processes.on_main(lambda: stack.enter_context(opened))
-        with sharing.on_every_process(checkpoint, work_dir, left_out) as own_copy:
-            saved = format.read(own_copy, optimizers=None)
+        with sharing.on_every_process(checkpoint, work_dir, left_out(checkpoint.manifest)) as copy:
+            saved = format.read(copy, optimizers=None, for_shards=bool(config.shard))
     old, own = checkpoint.manifest["settings"], saved.of_process(processes.rank())
     if checkpoint.manifest["format"] == 1:
         old = format_1.upgrade_settings(old, tracker)

@@ -38,7 +38,8 @@ def say_opening(
         say(f"Working in {folder.path}, from which checkpoints and logs go to {folder.label}.")
     steps = plan.total_steps
     updates = f"{steps} updates" if steps and steps > 1 else "Updates"
-    say(f"{updates} of {_size_of_update(plan, data)}, on {device}.")
+    place = f"sharded on {device}" if opening.config.shard else f"on {device}"
+    say(f"{updates} of {_size_of_update(plan, data, device)}, {place}.")
     for key, (old, new) in comparison.changes.items():
         say(f"Changed: {key} {old} -> {new}")
     for note in (*comparison.notes, *_notes_on_arithmetic(opening.config, parts, device)):
@@ -60,11 +61,14 @@ def _notes_on_arithmetic(config: TrainConfig, parts: Parts, device: str) -> Iter
         yield "Note: max-autotune picks kernels by timing, so runs may differ in rounding."
 
 
-def _size_of_update(plan: Plan, data: Source) -> str:
+def _size_of_update(plan: Plan, data: Source, device: str) -> str:
     batches, batch_size = plan.batches_per_step, getattr(data.loader, "batch_size", None)
     text = f"{batches * batch_size} samples" if batch_size else f"{batches} batches"
     if processes.size() > 1:
+        threads = torch.get_num_threads()
         text += f" over {processes.size()} processes"
+        if device == "cpu":  # the bits depend on it, and torchrun has a default of its own
+            text += " of 1 thread" if threads == 1 else f" of {threads} threads"
     if data.shards_itself:
         text += " (each with its own shard)"
     return text

@@ -34,6 +34,8 @@ _FOREIGN_HOOKS = {
         *("train_dataloader", "val_dataloader", "get_train_dataloader", "get_eval_dataloader"),
     ),
 }
+# These flatten, factor or index their weights. Any other that fails is named in its first step.
+_UNSHARDABLE = {"Adafactor", "LBFGS", "SparseAdam"}
 
 
 def check_model(model: Any) -> None:
@@ -59,7 +61,7 @@ def check_config(config: Any, built_with: TrainConfig) -> None:
             f"self.config is the run's TrainConfig, and has been replaced by a "
             f"{type(config).__name__}. Keep yours under another name, such as self.options."
         )
-    for name in ("seed", "device", "precision"):
+    for name in ("seed", "device", "precision", "shard", "ordered_sums"):
         if getattr(config, name) != getattr(built_with, name):
             raise UsageError(
                 f"self.config has been replaced by one with another {name}, which the Trainer has "
@@ -90,6 +92,12 @@ def check_optimizers(config: TrainConfig, parts: Parts, batches_per_step: int) -
             raise UsageError(
                 f"self.{name} has float16 weights, in which unscaled gradients round to nothing. "
                 'precision="fp16" needs them in float32: leave out .half(), or call .float().'
+            )
+        kinds = {base.__name__ for base in type(optimizer).__mro__}
+        if config.shard and (kinds & _UNSHARDABLE or keeps_sample_gradients(optimizer)):
+            raise UsageError(
+                f"self.{name} is a {type(optimizer).__name__}, which cannot work on the shards of "
+                "train.shard. Use an optimizer that works element by element, such as AdamW."
             )
         has_duties = batches_per_step > 1 or config.precision == "fp16" or config.clip_grad_norm
         if has_duties and keeps_sample_gradients(optimizer):

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainloop import sharded
 from trainloop.config import TrainConfig
 from trainloop.data.batches import tensors_in
 from trainloop.errors import UsageError
@@ -96,14 +98,26 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def move_parts(parts: Parts, device: torch.device) -> None:
-    """To the device, but for what `__init__` has sent to the CPU."""
+def modules_to_move(parts: Parts) -> dict[str, nn.Module]:
+    """All but those that `__init__` has sent to the CPU."""
+    found = {}
     for name, module in parts.modules.items():
         refuse_spread(name, module)
         on_cpu = [one for one in list(module.parameters()) or module.buffers() if one.is_cpu]
         if not on_cpu or any(tensor not in _sent_to_cpu for tensor in on_cpu):
+            found[name] = module
+    return found
+
+
+def move_parts(parts: Parts, device: torch.device) -> None:
+    for module in modules_to_move(parts).values():
+        if not any(map(sharded.is_sharded, module.parameters())):
             module.to(device)
-    for parameter in parts.loose_parameters:
+            continue
+        for tensor in _tensors_of(module):  # `to` would give each shard another object
+            if not sharded.is_sharded(tensor):
+                tensor.data = tensor.data.to(device)
+    for parameter in filterfalse(sharded.is_sharded, parts.loose_parameters):
         parameter.data = parameter.data.to(device)
     # Adagrad makes its state when it is built. A step count has no dimension, and stays.
     for optimizer in parts.all_optimizers:

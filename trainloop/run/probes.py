@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainloop import bulk
+from trainloop import bulk, sharded
 from trainloop.config import TrainConfig
 from trainloop.data import loss_probe
 from trainloop.data.batches import to_device
@@ -68,7 +68,7 @@ class _WeightKeeper(TorchDispatchMode):
         self._before = [(one, one.data, one.grad) for one in parameters if is_dense(one)]
         self._unwritten: dict[int, list[Tensor]] = {}
         for _, data, _ in self._before:
-            self._unwritten.setdefault(data.untyped_storage().data_ptr(), []).append(data)
+            self._unwritten.setdefault(sharded.address_of(data), []).append(sharded.own_part(data))
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,7 +77,7 @@ class _WeightKeeper(TorchDispatchMode):
         written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
         for tensor in tree_leaves(written):
             if isinstance(tensor, Tensor) and is_dense(tensor):
-                weights = self._unwritten.pop(tensor.untyped_storage().data_ptr(), [])
+                weights = self._unwritten.pop(sharded.address_of(tensor), [])
                 self._copies += [(one, one.clone()) for one in weights]
         return func(*args, **kwargs or {})
 
@@ -85,7 +85,9 @@ class _WeightKeeper(TorchDispatchMode):
         super().__exit__(*error)
         bulk.copy(self._copies)
         for parameter, data, gradient in self._before:
-            parameter.data, parameter.grad = data, gradient
+            parameter.grad = gradient
+            if not sharded.is_sharded(parameter):
+                parameter.data = data
 
 
 def measure_loss(

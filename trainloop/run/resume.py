@@ -41,10 +41,13 @@ class Saved(NamedTuple):
     started_anew: set[str]
 
 
-def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device) -> Saved:
+def read(
+    checkpoint: Checkpoint, allowed: Collection[str], device: torch.device, for_shards: bool
+) -> Saved:
     """Anything that is wrong with the checkpoint is raised here, before any state is touched."""
-    # The optimizer keeps its tensors. For another device they are copied straight from the file.
-    captured = format.read(checkpoint, optimizers="copied" if device.type == "cpu" else "mapped")
+    # The optimizer keeps its tensors. Shards, or those for a device, come straight from the file.
+    can_keep = device.type == "cpu" and not for_shards
+    captured = format.read(checkpoint, "copied" if can_keep else "mapped", for_shards)
     manifest = checkpoint.manifest
     before, now = manifest["environment"]["processes"], processes.size()
     with format.malformed_as_damage(checkpoint):
@@ -55,7 +58,7 @@ def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device)
         entries = [
             format_1.per_process_view(o) if is_old else o["trainer"] for o in captured.processes
         ]
-        per_process = _per_process_names(entries)
+        per_process = per_process_names(entries)
     if refused := sorted(name for name in per_process if not settings.is_allowed(name, allowed)):
         raise ResumeError(
             f"{checkpoint} was saved by {before} processes and there are {now} now, but each "
@@ -65,9 +68,12 @@ def read(checkpoint: Checkpoint, allowed: Collection[str], device: torch.device)
     return Saved(manifest, captured, means, 0, per_process)
 
 
-def _per_process_names(entries: list[Edits]) -> set[str]:
+def per_process_names(entries: list[Edits]) -> set[str]:
     """The paths of the attributes on which the processes did not agree."""
-    first, *others = ({(str(slot), content_hash(one)) for slot, one in e.items()} for e in entries)
+    is_alone = len(entries) == 1  # which spares reading its tensors
+    first, *others = (
+        {(str(slot), is_alone or content_hash(one)) for slot, one in e.items()} for e in entries
+    )
     paths = {path for other in others for path, _ in other ^ first}
     # Each process has its own named generators, even where only one process saved them.
     paths |= {path for path, _ in first if settings.is_under(path, ["rng"])}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from trainloop import sharded
 from trainloop.tracking.optimizers import is_optimizer, parameters_of
 from trainloop.tracking.parts import Parts
 
@@ -57,7 +58,7 @@ class Rollback:
         self._keep_tensors(one for _, one in holder.items() if isinstance(one, Tensor))
 
     def _keep_tensors(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
-        for one in tensors:
+        for one in map(sharded.own_part, tensors):
             if id(one) not in self._tensors and not is_lazy(one):
                 self._tensors[id(one)] = one, one.detach().to(device or one.device, copy=True)
 

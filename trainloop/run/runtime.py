@@ -18,6 +18,7 @@ from trainloop.reporting.console import say
 from trainloop.rng import keep_globals
 from trainloop.tracking import code
 
+BY_BACKEND = "by the backend"
 _MAX_COMPILED_SHAPES = 256
 # How torch's errors and warnings name an operation that has no deterministic kernel.
 _NOT_DETERMINISTIC = re.compile(
@@ -38,6 +39,8 @@ def describe(config: TrainConfig, device: torch.device, libraries: Iterable[str]
     versions = {name: code.version_of(name) for name in libraries}
     return {
         "processes": processes.size(),
+        "sums": "in batch order" if config.ordered_sums or processes.size() == 1 else BY_BACKEND,
+        "shard": bool(config.shard),
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": hardware,

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import torch
+
 from trainloop.checkpoint import files, manifest, places
 from trainloop.checkpoint.folder import Checkpoint
 from trainloop.errors import ResumeError
@@ -50,6 +52,6 @@ def _send(source: Path, size: int, target: Path | None) -> None:
         for start in range(0, size, files.CHUNK_BYTES):
             length = min(files.CHUNK_BYTES, size - start)
             buffer = bytearray(next(chunks) if processes.is_main() else length)
-            processes.fill_from_main(buffer)
+            processes.broadcast(torch.frombuffer(buffer, dtype=torch.uint8))
             with files.explaining_failure(target or source):
                 file.write(buffer)

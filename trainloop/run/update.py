@@ -4,19 +4,24 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainloop import sharded
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.parallel.single import Parallel
+from trainloop.reporting.meter import Meter
 from trainloop.run import closures
 from trainloop.run.rollback import Rollback
 from trainloop.state import RunState
 from trainloop.tracking.optimizers import parameters_of
+from trainloop.tracking.parts import Parts
 
 
 class LossScaler:
@@ -73,6 +78,7 @@ class Update:
         batches: list[Any],
         numbers: list[int],
         loss_weights: list[float],
+        parts: Parts,
         state: RunState,
         scaler: LossScaler | None,
         parallel: Parallel,
@@ -85,8 +91,10 @@ class Update:
         # By each batch's id.
         self._loss_weights = dict(zip(map(id, batches), loss_weights, strict=True))
         self.own_loss_weight = sum(loss_weights)
-        # The processes add up their loss weights while the first forward pass runs.
-        self._wait_for_total = processes.start_total([self.own_loss_weight])
+        self._parts = parts
+        self._rounds, all_weights = _agree_on(loss_weights, state.batches_per_step)
+        self.total_loss_weight = sum(all_weights)
+        self._has_one_batch = self.total_loss_weight in all_weights
         self._skip_nonfinite, self._rollback = skip_nonfinite, rollback
         # Whether fp16's scale was too large, and whether nothing of this step is to be kept.
         self.overflowed = self.is_skipped = False
@@ -96,8 +104,11 @@ class Update:
         self._has_run_backward = False
         # Each loss since gradients were last discarded, with its weight.
         self._losses: list[tuple[Tensor | float, float]] = []
-        # By id, the parameters whose gradients are summed and unscaled, and not yet discarded.
-        self._completed: dict[int, Tensor] = {}
+        # The mean loss on all processes, if those losses were exactly the update's batches'.
+        self._mean_loss: Tensor | float | None = None
+        # By id, the parameters whose gradients are summed, or unscaled, and not yet discarded.
+        self._summed: dict[int, Tensor] = {}
+        self._unscaled: dict[int, Tensor] = {}
         self._is_drawing_equally = False
         self._optimizer_steps = 0
 
@@ -106,15 +117,55 @@ class Update:
         return self._loss_weights.get(id(batch))
 
     @property
-    def total_loss_weight(self) -> float:
-        return self._wait_for_total()[0]
+    def log_weights(self) -> tuple[float, float]:
+        return self.total_loss_weight, self.own_loss_weight
 
-    def mean_over_processes(self, own_mean: Tensor | float, optimizer: Optimizer) -> Tensor:
-        """The loss that an optimizer's closure returns, on the device of its parameters."""
-        if not isinstance(own_mean, Tensor):
-            device = parameters_of(optimizer)[0].device
-            own_mean = torch.full((), own_mean, dtype=torch.float32, device=device)
-        return self._parallel.mean(own_mean, self.own_loss_weight, self.total_loss_weight).float()
+    # The rounds of batches.
+
+    def in_rounds(
+        self, batches: list[Any], meter: Meter, may_overlap: bool, may_be_others: bool
+    ) -> Iterator[tuple[int, Any]]:
+        """This process's batches with their indices. Their gradients are summed in batch order.
+
+        `may_be_others` says that the user's code has passed the list, and may have made its own.
+        """
+        parallel, rank, count = self._parallel, processes.rank(), processes.size()
+        self._reopen_gradients()
+        if may_be_others:
+            self._rounds = int(max(1, *(row[0] for row in processes.exchange([len(batches)]))))
+        trained = self._parts.optimized() if parallel.exchanges_gradients else []
+        parallel.begin_rounds(trained, self._rounds, may_overlap)
+        for index in range(self._rounds):
+            if index < len(batches):
+                with meter.in_batch(index * count + rank):
+                    yield index, batches[index]
+            parallel.end_round()
+        self._summed = {id(one): one for one in trained}
+
+    def share_of(self, loss: Tensor, weight: float) -> Tensor:
+        """What a batch adds to the update's mean loss."""
+        if weight == self.total_loss_weight:
+            return loss.detach()
+        return loss.detach().float() * (weight / self.total_loss_weight)
+
+    def mean_loss(self, shares: dict[int, Tensor], device: torch.device) -> Tensor | float:
+        """The sum of all processes' `shares`, which are by index, in the order of the batches."""
+        if not self.total_loss_weight:
+            return 0.0
+        in_order = processes.deal_back(shares, self._rounds, device)
+        # They travel in float64, which only the loss of a model in float64 may have had.
+        if processes.size() > 1 and not (self._has_one_batch and self._parts.has_float64):
+            in_order = [one.float() for one in in_order]
+        self._mean_loss = reduce(add, in_order) if in_order else 0.0
+        return self._mean_loss
+
+    def closure_loss(self, optimizer: Optimizer) -> Tensor:
+        """The weighted mean of the losses since the last step, on the parameters' device."""
+        device, mean = parameters_of(optimizer)[0].device, self._mean_loss
+        if mean is None:  # a custom `train_step` has run the backward passes
+            own = sum(loss * (weight / self.total_loss_weight) for loss, weight in self._losses)
+            mean = sum(processes.deal_back({0: _as_tensor(own, device)}, 1, device))
+        return _as_tensor(mean, device)
 
     # Random numbers.
 
@@ -156,6 +207,7 @@ class Update:
         """`copy` has the loss's value, and stays as it is."""
         self._has_run_backward = True
         self._reopen_gradients()
+        self._mean_loss = None
         if not loss_weight:
             return
         self._losses.append((copy, loss_weight))
@@ -164,33 +216,45 @@ class Update:
             factor *= self._scaler.scale
         if factor != 1:
             loss = loss.float() * factor
-        loss.backward()
+        self._parallel.backward(loss)
 
     def complete_gradients(self, optimizer: Optimizer) -> None:
         """Sum the optimizer's gradients over the processes and unscale them, once."""
         if not (self._scaler or self._parallel.exchanges_gradients):
             return
-        parameters = [one for one in parameters_of(optimizer) if id(one) not in self._completed]
-        if not parameters:
-            return
-        self._completed |= {id(one): one for one in parameters}
-        if not self._has_run_backward and _gradients(parameters):
+        parameters = parameters_of(optimizer)
+        done = self._summed if self._parallel.exchanges_gradients else self._unscaled
+        if not self._has_run_backward and _gradients([p for p in parameters if id(p) not in done]):
             raise UsageError(
                 "call self.backward(loss), not loss.backward(): it scales the loss for fp16 and "
                 "weights it across processes"
             )
-        self._parallel.sum_gradients(parameters)
-        if self._scaler and (gradients := _gradients(parameters)):
+        if self._parallel.exchanges_gradients:
+            self._parallel.sum_gradients(_add_new(parameters, self._summed))
+        if self._scaler and (gradients := _gradients(_add_new(parameters, self._unscaled))):
             torch._foreach_mul_(gradients, 1 / self._scaler.scale)
 
     def _reopen_gradients(self) -> None:
         """Take back `complete_gradients`, so that a further backward pass can add to them."""
-        if not self._completed:
+        if not (self._summed or self._unscaled):
             return
-        parameters, self._completed = list(self._completed.values()), {}
-        self._parallel.split_gradients(parameters)
-        if self._scaler and (gradients := _gradients(parameters)):
+        self._parallel.split_gradients(list(self._summed.values()))
+        if self._scaler and (gradients := _gradients(list(self._unscaled.values()))):
             torch._foreach_mul_(gradients, self._scaler.scale)
+        self._summed, self._unscaled = {}, {}
+
+    def clip_gradients(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
+        """Returns the gradients' norm before clipping, or None if there are no gradients."""
+        parameters = parameters_of(optimizer)
+        if not (gradients := _gradients(parameters)):
+            return None
+        norm = self._parallel.norm(parameters, gradients)
+        if max_norm is not None:
+            with self._parallel.in_optimizer():
+                nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+            for parameter in parameters:
+                _coalesced_gradient(parameter)  # torch leaves a sparse one marked as not coalesced
+        return norm
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         # Opacus, for one, keeps a gradient for each sample. torch's own method is only slower.
@@ -198,9 +262,10 @@ class Update:
             getattr(optimizer, "zero_grad", lambda: None)()
         parameters = parameters_of(optimizer)
         clear_gradients(parameters)
-        self._losses = []
-        for parameter in parameters if self._completed else ():
-            self._completed.pop(id(parameter), None)
+        self._losses, self._mean_loss = [], None
+        for parameter in parameters if self._summed or self._unscaled else ():
+            self._summed.pop(id(parameter), None)
+            self._unscaled.pop(id(parameter), None)
 
     # Stepping or skipping.
 
@@ -239,15 +304,12 @@ class Update:
             raise _BadPass(verdict)
 
     def step(self, optimizer: Optimizer, reevaluate: closures.Closure) -> Verdict:
-        def last_loss() -> Tensor:
-            shares = (loss * (weight / self.own_loss_weight) for loss, weight in self._losses)
-            return self.mean_over_processes(sum(shares), optimizer)
-
         if self._rollback:
             self._rollback.before_stepping(optimizer, closures.may_reevaluate(optimizer))
         self.is_stepping = True
         try:
-            closures.step(optimizer, reevaluate, last_loss)
+            with self._parallel.in_optimizer():
+                closures.step(optimizer, reevaluate, lambda: self.closure_loss(optimizer))
         except _BadPass as bad:
             self._skip()
             return bad.args[0]
@@ -267,23 +329,28 @@ class Update:
             )
 
 
-def clip_gradients(optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
-    """Returns the gradients' norm before clipping, or None if there are no gradients."""
-    parameters = parameters_of(optimizer)
-    gradients = _gradients(parameters)
-    if not gradients:
-        return None
-    # Not torch's `get_total_norm`. For mixed dtypes it adds in another order, so a run that an
-    # earlier release began would continue to other bits.
-    norms = torch._foreach_norm(gradients)
-    if len({one.is_cpu for one in norms}) > 1:  # a layer is kept on the CPU
-        norms = tuple(one.cpu() for one in norms)
-    norm = torch.linalg.vector_norm(torch.stack(norms))
-    if max_norm is not None:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        for parameter in parameters:
-            _coalesced_gradient(parameter)  # torch leaves a sparse one marked as not coalesced
-    return norm
+def _agree_on(own_weights: list[float], batches_per_step: int) -> tuple[int, list[float]]:
+    """The number of rounds, and the weights of all batches in their order."""
+    count = processes.size()
+    if count == 1:
+        return len(own_weights), own_weights
+    padding = [0.0] * (math.ceil(batches_per_step / count) - len(own_weights))
+    rows = processes.exchange([len(own_weights), *own_weights, *padding])
+    counts, *rounds = zip(*rows, strict=True)
+    return int(max(counts)), [weight for weights in rounds for weight in weights]
+
+
+def _as_tensor(loss: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(loss, Tensor):
+        return loss.float()
+    return torch.full((), loss, dtype=torch.float32, device=device)
+
+
+def _add_new(parameters: list[Tensor], done: dict[int, Tensor]) -> list[Tensor]:
+    """Returns those that were not yet in `done`."""
+    new = {id(one): one for one in parameters if id(one) not in done}
+    done.update(new)
+    return list(new.values())
 
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:
@@ -294,7 +361,7 @@ def _coalesced_gradient(parameter: Tensor) -> Tensor | None:
     """Coalesce a sparse gradient, and give its values, which can be changed in place."""
     gradient = parameter.grad
     if gradient is None or not gradient.is_sparse:
-        return gradient
+        return gradient if gradient is None else sharded.own_part(gradient)
     parameter.grad = gradient.coalesce()
     return parameter.grad._values()
 

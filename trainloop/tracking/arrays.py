@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainloop import rng
+from trainloop import rng, sharded
 from trainloop.hashing import content_hash, is_dense
 
 # The names that safetensors has for the types that it can hold.
@@ -27,6 +27,8 @@ _SAMPLED_ELEMENTS = 4096
 def why_unstorable(value: Any) -> str | None:
     if isinstance(value, np.ndarray):
         return "it is an array of Python objects" if value.dtype.hasobject else None
+    if not (sharded.is_on_every_process(value) or sharded.is_by_rows(value)):
+        return "it is computed from sharded weights, and needs `.full_tensor()` to be whole"
     is_known = value.dtype in DTYPE_NAMES or value.dtype is torch.complex128
     if is_known and (is_dense(value) or value.is_sparse):
         return None
@@ -48,6 +50,7 @@ def hash_of(value: Any) -> str:
 
 def hash_of_sample(value: Any) -> str:
     """The hash of evenly spaced elements, for an array that is too large to read whole."""
+    value = sharded.own_part(value)
     count = value.numel() if isinstance(value, Tensor) else value.size
     if count <= _SAMPLED_ELEMENTS or size_of(value) == 0:
         return hash_of(value)
@@ -56,9 +59,9 @@ def hash_of_sample(value: Any) -> str:
 
 
 def copy_of(value: Any) -> Any:
-    """On the host, and with no graph."""
+    """On the host, and with no graph. Of a sharded tensor, this process's rows."""
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
+        return sharded.own_part(value).detach().to("cpu", copy=True)
     return value.copy(order="K") if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
 
@@ -72,6 +75,8 @@ def overwrite(target: Any, content: Any) -> None:
             target.resize(content.shape, refcheck=False)
         if target.flags.writeable:
             target[...] = content
+    elif sharded.is_sharded(target):
+        Tensor.copy_(*sharded.fitted(target, content))
     elif (target.shape, target.dtype) != (content.shape, content.dtype):
         target.data = content.to(target.device, copy=True)
     elif hash_of(target) != hash_of(content):  # a constant may be expanded, and must not be written

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainloop import bulk
+from trainloop import bulk, sharded
 from trainloop.hashing import content_hash
 from trainloop.tracking import arrays, code, kinds
 from trainloop.tracking.captured import ATTRIBUTE, ENTRY, WHOLE, Slot
@@ -117,7 +117,8 @@ class Baseline(Walk):
                 if size <= copied_left:
                     copied_left -= size
                     node.copy = arrays.copy_of(value)
-                if node.is_direct and effort.is_for_saving:
+                # What a checkpoint holds must not depend on a process's own rows.
+                if effort.is_for_saving and (node.is_direct or sharded.is_sharded(value)):
                     hashed.append(node)
                 # A global teacher would otherwise be hashed whole in each pause.
                 elif size <= hashed_left and not (is_weight and node.zone is Zone.GLOBALS):
@@ -126,7 +127,8 @@ class Baseline(Walk):
                 else:
                     node.mark = Mark(arrays.hash_of_sample(value), arrays.version_of(value))
         sources = [node.value if node.copy is None else node.copy for node in hashed]
-        for node, digest in zip(hashed, bulk.hashes(sources), strict=True):
+        digests = bulk.hashes(sources, of_whole=effort.is_for_saving)
+        for node, digest in zip(hashed, digests, strict=True):
             node.mark = Mark(digest)
             if effort.is_for_saving:
                 self._choose_how_to_save(node)
@@ -180,6 +182,7 @@ class Baseline(Walk):
         if node.kind is not Kind.ARRAY:
             return bool(self.hash_opaque(value) != node.mark)
         if node.mark.version is None:
+            value = sharded.whole(value) if self.is_for_saving else value
             return bool(arrays.hash_of(value) != node.mark.hash)
         return bool(Mark(arrays.hash_of_sample(value), arrays.version_of(value)) != node.mark)
 

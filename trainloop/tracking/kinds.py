@@ -17,7 +17,7 @@ from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum, auto
 from fractions import Fraction
-from itertools import islice
+from itertools import filterfalse, islice
 from multiprocessing.sharedctypes import SynchronizedBase
 from pathlib import PurePath
 from types import (
@@ -57,6 +57,9 @@ HOOKS = {*MODULE_HOOKS, *TENSOR_HOOKS}
 # A module's made-up attribute, which lists its buffers and whether each is persistent.
 BUFFER_NAMES = "<buffers>"
 _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"} - {"training"}
+# What sharding puts on a module: attributes by the start of their names, and hooks by their homes.
+_SHARDING_ATTRIBUTES = ("_is_fsdp_", "_fsdp_", "__composable_api")
+_SHARDING_HOMES = ("torch.distributed.fsdp._fully_shard", "trainloop.parallel")
 _OPTIMIZER_INTERNALS = re.compile(r"step|_optimizer_\w+_hooks|_(opt_called|zero_grad|warned).*")
 
 _VALUES = (
@@ -307,6 +310,8 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 def _module_attributes(module: nn.Module) -> dict[str, Any]:
     found = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
+    if "_is_fsdp_managed_module" in found:
+        found = {key: one for key, one in found.items() if not key.startswith(_SHARDING_ATTRIBUTES)}
     if buffers := dict(module._buffers.items()):
         fleeting = module._non_persistent_buffers_set
         found[BUFFER_NAMES] = tuple((name, name not in fleeting) for name in buffers)
@@ -319,7 +324,13 @@ def _module_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _hooks_of(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: tuple(hooks.values()) for name in names if (hooks := getattr(owner, name))}
+    found = {name: hooks.values() for name in names if (hooks := getattr(owner, name))}
+    users = {name: tuple(filterfalse(_is_for_sharding, hooks)) for name, hooks in found.items()}
+    return {name: hooks for name, hooks in users.items() if hooks}
+
+
+def _is_for_sharding(hook: Any) -> bool:
+    return type(getattr(hook, "__self__", hook)).__module__.startswith(_SHARDING_HOMES)
 
 
 def set_attribute(owner: Any, key: str, value: Any) -> None:
@@ -351,7 +362,8 @@ def set_attribute(owner: Any, key: str, value: Any) -> None:
 def _set_hooks(hooks: dict[int, Any], wanted: tuple[Any, ...]) -> None:
     # Those that stay keep their numbers, by which their options and their handles find them.
     numbers = {id(hook): number for number, hook in hooks.items()}
-    hooks.clear()
+    for number in [number for number, hook in hooks.items() if not _is_for_sharding(hook)]:
+        del hooks[number]
     for hook in wanted:
         hooks[numbers.pop(id(hook)) if id(hook) in numbers else RemovableHandle(hooks).id] = hook
 

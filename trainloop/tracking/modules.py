@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from trainloop import bulk
 from trainloop.errors import ResumeError
-from trainloop.hashing import content_hash, is_wrapper
+from trainloop.hashing import is_wrapper
 from trainloop.tracking.captured import FROZEN, Placeholder, Reference, Weights
 from trainloop.tracking.nodes import Node, Zone
 
@@ -80,7 +80,7 @@ def _untouched_frozen(holders: dict[Node, Any]) -> dict[int, str]:
         node for node in holders if node.zone is Zone.WEIGHTS and node.mark and is_frozen(node)
     ]
     # By hash, since an edit through `.data` leaves no other sign on a tensor.
-    hashes = zip(nodes, bulk.hashes(holders[node] for node in nodes), strict=True)
+    hashes = zip(nodes, bulk.hashes(map(holders.get, nodes), of_whole=True), strict=True)
     return {id(holders[node]): now for node, now in hashes if now == node.mark.hash}
 
 
@@ -117,7 +117,7 @@ def restore(
         if isinstance(value, Reference):  # another module has this weight too, and restores it
             continue
         if isinstance(value, Placeholder):  # frozen, so only its hash was saved
-            if name in current and content_hash(target.detach()) != value.content:
+            if name in current and bulk.hashes([target], of_whole=True) != [value.content]:
                 raise ResumeError(
                     f"the frozen weight {path}.{name} is not the one that this run trained with, "
                     "and train.save_frozen=false left it out. Build the model from the same base, "

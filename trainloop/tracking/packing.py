@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainloop import secrets
+from trainloop import secrets, sharded
 from trainloop.tracking import arrays, classes, kinds, settings
 from trainloop.tracking.baseline import Baseline
 from trainloop.tracking.captured import (
@@ -135,7 +135,7 @@ class Packer:
             return Reference(name)
         if self.optimizer_device and cls is dict and self._is_of_new_tensors(value):
             return self._tensors(value, path)
-        if kind is Kind.ARRAY and cls in (Tensor, np.ndarray):
+        if cls in (Tensor, np.ndarray) or sharded.is_sharded_class(cls):
             return self._array(value, path)
         with self.one_deeper(path):
             if cls is tuple and len(value) <= LONG:
@@ -232,6 +232,8 @@ class Packer:
             if problem := arrays.why_unstorable(array):
                 raise Unsaveable(path, problem, "Keep it as an ordinary dense tensor")
             self.spend(arrays.size_of(array), path)
+        if sharded.is_sharded(array):  # each process keeps its rows until the file is written
+            return array.detach()
         if isinstance(array, Tensor):
             array = array.detach() if type(array) is Tensor else array.detach().as_subclass(Tensor)
         elif isinstance(array, np.ndarray):
@@ -256,7 +258,8 @@ class Packer:
             and set(map(type, mapping)) == {str}
             and not any(map(self.baseline.name_of_id, ids))
             and all(
-                type(one) is Tensor and not (one.requires_grad or arrays.why_unstorable(one))
+                (type(one) is Tensor or sharded.is_sharded(one))
+                and not (one.requires_grad or arrays.why_unstorable(one))
                 for one in values
             )
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -43,19 +44,23 @@ class Parts:
     @cached_property
     def parameters(self) -> list[Tensor]:
         in_modules = [one for module in self.modules.values() for one in module.parameters()]
-        return _distinct([*in_modules, *self.loose_parameters, *self._optimized()])
+        return _distinct([*in_modules, *self.loose_parameters, *self.optimized()])
+
+    @cached_property
+    def has_float64(self) -> bool:
+        return any(one.dtype is torch.float64 for one in self.parameters)
 
     @cached_property
     def layers_with_buffers(self) -> list[nn.Module]:
         layers = _distinct(layer for module in self.modules.values() for layer in module.modules())
         return [layer for layer in layers if len(layer._buffers)]
 
-    def _optimized(self) -> list[Tensor]:
-        return [one for optimizer in self.all_optimizers for one in parameters_of(optimizer)]
+    def optimized(self) -> list[Tensor]:
+        return _distinct(p for optimizer in self.all_optimizers for p in parameters_of(optimizer))
 
     def trained_tensors(self) -> list[Tensor]:
         """Those that must be finite. Any other may hold -inf on purpose, as a mask does."""
-        tensors: list[Any] = [one for one in self._optimized() if one.requires_grad]
+        tensors: list[Any] = [one for one in self.optimized() if one.requires_grad]
         for module in self.modules.values():
             for layer in module.modules():
                 buffers = dict(layer._buffers.items())

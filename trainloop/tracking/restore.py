@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainloop import sharded
 from trainloop.errors import ResumeError
 from trainloop.tracking.baseline import Baseline
 from trainloop.tracking.captured import ENTRY, WHOLE, Edits, Slot
@@ -47,7 +48,10 @@ class Restore:
             node = self._baseline.nodes.get(slot.owner)
             if slot.part == WHOLE and node and node.kind is Kind.ARRAY and node.value is None:
                 is_tensor = isinstance(content, Tensor)
-                array = content.to(node.form[2], copy=True) if is_tensor else np.array(content)
+                if sharded.was_saved_sharded(content):
+                    array: Any = sharded.spread(content, node.form[2])
+                else:
+                    array = content.to(node.form[2], copy=True) if is_tensor else np.array(content)
                 self._revived.append(array)  # the node holds it only weakly
                 self._baseline.revive(node, array)
         lost = []
@@ -81,6 +85,7 @@ class Restore:
             unpacker.moves_host_tensors = is_from_cpu and _may_be_on_device(node, slot)
             try:  # even for a slot that is spared, since a later one may refer to its value
                 key = unpacker.unpack(slot.key) if slot.part == ENTRY else slot.key
+                unpacker.sharded_weight = key if sharded.is_sharded(key) else None
                 if is_rows:
                     value = dict(
                         zip(saved[0].tolist(), unpacker.unpack_many(saved[1]), strict=True)

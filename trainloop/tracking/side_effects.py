@@ -11,7 +11,7 @@ from trainloop.tracking.nodes import Change
 from trainloop.tracking.tracker import SHALLOW_CELLS, Tracker
 
 # A larger tensor shows its changes by its version.
-_TO_NOTICE = Effort(SHALLOW_CELLS, hashed_bytes=2**20)
+TO_NOTICE = Effort(SHALLOW_CELLS, hashed_bytes=2**20)
 _SETTLED = "settled"
 
 
@@ -33,7 +33,7 @@ class SideEffects:
     def watch_steps(self) -> None:
         """Call it before each step."""
         if self._before_steps is None:
-            self._before_steps = self._tracker.bookmark(_TO_NOTICE)
+            self._before_steps = self._tracker.bookmark(TO_NOTICE)
 
     def pause(self) -> None:
         """Note what the steps have changed, and watch nothing until the next one."""
@@ -73,7 +73,7 @@ class SideEffects:
                 {p: c for p, c in _paths_of(before).items() if _overlaps(p, self._paths)}
             )
             if changes:
-                after.append(self._tracker.bookmark(_TO_NOTICE))
+                after.append(self._tracker.bookmark(TO_NOTICE))
 
         yield end_batches
         kept = [path for baseline in after for path in _paths_of(baseline)]

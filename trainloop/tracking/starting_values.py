@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainloop import sharded
 from trainloop.hashing import content_hash
 from trainloop.tracking import code, kinds, optimizers, own_values, settings
 from trainloop.tracking.baseline import Baseline
@@ -93,7 +94,7 @@ class StartingValues:
         elif is_in_layer and name.startswith("loss_fn.") and isinstance(value, Tensor):
             self.raw[name] = value.flatten().tolist()  # such as class weights
         elif node.zone is Zone.TRAINER:
-            self.raw[name] = type(value).__name__
+            self.raw[name] = type(sharded.own_part(value)).__name__
         # No checkpoint holds this one for as long as it stays as it is.
         if node.zone in (Zone.TRAINER, Zone.INNER) and node.mark and not node.is_always_saved:
             self.raw[f"{name}.content"] = node.mark.hash

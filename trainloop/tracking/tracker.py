@@ -210,7 +210,7 @@ class Tracker:
         self,
         *,
         save_frozen: bool = True,
-        is_main: bool = True,
+        with_weights: bool = True,
         copies: bool = False,
         scored: Mapping[int, Tensor] | None = None,
     ) -> Found:
@@ -218,7 +218,7 @@ class Tracker:
 
         Args:
             save_frozen: False gives only the hash of a frozen weight that is as it started.
-            is_main: False leaves out weights and optimizers, which all processes share.
+            with_weights: False leaves out weights and optimizers, which all processes share.
             copies: Copy everything except weights and optimizers to the host.
             scored: By a parameter's id, the weight to use, where training has another.
         """
@@ -231,7 +231,7 @@ class Tracker:
         captured.processes = [
             {"trainer": edits, "twins": twins, "eval_data": self.curricula[1].saved}
         ]
-        if is_main:
+        if with_weights:
             with packer.for_optimizers(self.device):
                 captured.optimizers = capture.edits(OPTIMIZERS)
             captured.weights, captured.training_weights = modules.capture(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainloop import sharded
 from trainloop.errors import ResumeError
 from trainloop.tracking import arrays, classes, columns, kinds
 from trainloop.tracking.baseline import Baseline
@@ -47,6 +48,8 @@ class Unpacker:
         self.may_keep_tensors = False
         # Whether single tensors that were on the host go to the device. Long lists of them stay.
         self.moves_host_tensors = False
+        # The sharded weight whose optimizer's state is being unpacked, if any.
+        self.sharded_weight: Tensor | None = None
         self._by_hash: list[tuple[Any, Any]] = []
 
     def unpack(self, saved: Any) -> Any:
@@ -150,6 +153,9 @@ class Unpacker:
             return old
         if saved.kind == COPY:
             return arrays.copy_of(content)
+        weight = self.sharded_weight
+        if sharded.was_saved_sharded(content) or getattr(weight, "shape", None) == content.shape:
+            return sharded.spread(content, self._device)
         # A copy, since a mapped tensor's alignment can change the bits of a product.
         device = self._device if saved.kind == DEVICE_TENSOR or self.moves_host_tensors else "cpu"
         return content.to(device, copy=not self.may_keep_tensors)

@@ -1,0 +1,140 @@
+"""Lets sharded processes run different code without a hang, and without dummy batches.
+
+Gathering a unit's weights, or summing its gradients, takes all processes. So before either, each
+says what it is waiting for, and all then do the one thing whose turn it is. A process that has no
+batch, has skipped a block or has finished its evaluation serves the others until they catch up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from trainloop.errors import UsageError
+from trainloop.parallel import processes
+from trainloop.parallel.unit import Unit
+
+_COLLECTIVES = {
+    "_c10d_functional": ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"],
+    "c10d": ["barrier"],
+}
+
+
+class Need(IntEnum):
+    """What a process waits for. The lowest comes first."""
+
+    WEIGHTS = 0
+    SUM = 1
+    # For the others to end the backward passes of this round, if they have one.
+    END_OF_PASS = 2
+    # For the others to come to the same line of the user's code, where torch has a collective.
+    SAME_LINE = 3
+    # For the others to need nothing more.
+    NOTHING = 4
+
+
+class _Wish(NamedTuple):
+    """One process's need, and for which unit."""
+
+    need: int
+    unit: int
+    # The units that its pass may still reach, and the places of the gradients that it would send.
+    due: set[int]
+    places: set[int]
+
+
+class Turns:
+    """It guarantees that each weight's gradients of one round are added in rank order."""
+
+    def __init__(self, units: list[Unit], is_ordered: bool) -> None:
+        self._units, self._is_ordered = units, is_ordered
+        self._most_places = max(len(unit.shards) for unit in units)
+        self._add_up: Callable[[], None] | None = None
+
+    def wait_for(self, need: Need, unit: Unit | None = None) -> None:
+        """Serve the others until it is this need's turn. For `SUM`, it sends the gradients too."""
+        own = _Wish(
+            need,
+            self._units.index(unit) if unit else 0,
+            {number for number, one in enumerate(self._units) if one.is_due},
+            set(unit.arrived) if unit else set(),
+        )
+        while not self._take_turn(own, self._exchange(own)):
+            pass
+        if need > Need.SUM:
+            self._finish_sum()
+
+    def _exchange(self, own: _Wish) -> list[_Wish]:
+        if processes.size() == 1:
+            return [own]
+        count = len(self._units)
+        flags = [number in own.due for number in range(count)]
+        flags += [place in own.places for place in range(self._most_places)]
+        rows = processes.start_exchange_now([own.need, own.unit, *flags])()
+        return [
+            _Wish(int(need), int(unit), _set_of(flags[:count]), _set_of(flags[count:]))
+            for need, unit, *flags in rows
+        ]
+
+    def _take_turn(self, own: _Wish, wishes: list[_Wish]) -> bool:
+        """Returns whether it was this process's."""
+        need = min(wish.need for wish in wishes)
+        wanted = [wish.unit for wish in wishes if wish.need == need]
+        if need == Need.WEIGHTS:
+            if (own.need, own.unit) == (need, min(wanted)):
+                return True
+            self._units[min(wanted)].lend()
+            return False
+        if need == Need.SUM:
+            return processes.rank() in self._sum(wanted, wishes)
+        if need == Need.SAME_LINE and len(wanted) < len(wishes):
+            ranks = [rank for rank, wish in enumerate(wishes) if wish.need == need]
+            raise UsageError(
+                f"process {ranks[0]} computes with sharded weights, as in `weight.norm().item()`, "
+                "where not all processes do, and would wait for them for ever. Do that in "
+                "optimizer_step or on_epoch_end, on all processes, and pass the result to self.log."
+            )
+        return own.need == need
+
+    def _sum(self, wanted: list[int], wishes: list[_Wish]) -> dict[int, set[int]]:
+        """Sum one unit's gradients. Returns the places that each process has sent."""
+        # Best is a unit that no process has still to reach. The first that waits may always go.
+        complete = (one for one in wanted if not any(one in wish.due for wish in wishes))
+        number, senders = next(complete, wanted[0]), {}
+        for rank, wish in enumerate(wishes):
+            if (wish.need, wish.unit) == (Need.SUM, number):
+                senders[rank] = wish.places
+            elif number in wish.due:
+                break
+        self._finish_sum()
+        self._add_up = self._units[number].start_reduce(senders, self._is_ordered)
+        return senders
+
+    def _finish_sum(self) -> None:
+        add_up, self._add_up = self._add_up, None
+        if add_up:
+            add_up()
+
+
+@contextmanager
+def before_torchs_collectives(wait: Callable[[], None]) -> Iterator[None]:
+    """Call `wait` before each barrier, and each collective that a sharded tensor sets off."""
+
+    def guarded(operator: Any, keys: Any, *arguments: Any) -> Any:
+        wait()
+        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
+
+    with ExitStack() as stack:
+        for namespace, names in _COLLECTIVES.items():
+            library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
+            for name in names:  # every call passes this key just before its device's kernel
+                operator = getattr(getattr(torch.ops, namespace), name).default
+                library.impl(name, partial(guarded, operator), "BackendSelect", with_keyset=True)
+        yield
+
+
+def _set_of(flags: list[float]) -> set[int]:
+    return {number for number, flag in enumerate(flags) if flag}
