@@ -32,6 +32,12 @@ class DamagedCheckpoint(ResumeError):
     """A checkpoint that is not what was written. An automatic resume uses the one before."""
 
 
+class FolderInUse(ResumeError):
+    """Another process holds the run's lock. It may be a lost node's, which the server will drop."""
+
+    exit_status = 75
+
+
 class SaveError(TrainloopError):
     """The run's folder could not be written. Earlier checkpoints are intact."""
 

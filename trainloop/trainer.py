@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainloop import parallel
 from trainloop.config import TrainConfig
 from trainloop.data import loss_probe, weighing
-from trainloop.data.batches import count_samples, default_loss, to_device
+from trainloop.data.batches import count_samples, count_tokens, default_loss, to_device
 from trainloop.data.loader import is_data_of, open_source
 from trainloop.data.source import Position, Source, Window
 from trainloop.errors import UsageError
@@ -41,13 +41,14 @@ from trainloop.run.attempt import Attempt
 from trainloop.run.data_watch import DataWatch
 from trainloop.run.evaluation import EvalSources, borrowing_checkpoint, eval_mode, switch_modes
 from trainloop.run.factories import SchedulerFactory, build_optimizer
+from trainloop.run.gradients import clear_gradients, clip_gradients
 from trainloop.run.observer import Observer
 from trainloop.run.opening import Request, open_run
 from trainloop.run.plan import Plan, make_plan
 from trainloop.run.rollback import Rollback
 from trainloop.run.step_guard import StepGuard
 from trainloop.run.tracking import Tracking, describe_run
-from trainloop.run.update import LossScaler, Update, Verdict, clear_gradients
+from trainloop.run.update import LossScaler, Update, Verdict
 from trainloop.state import RunState, is_due
 from trainloop.tracking import code, own_values
 from trainloop.tracking.optimizers import is_optimizer, keeps_sample_gradients
@@ -313,7 +314,7 @@ class Trainer:
         attempt.tracking.data.after_training_load()
         if self.__observer:
             self.__observer.see_batches(window.batches)
-        samples = sum(map(count_samples, window.batches))
+        sizes = sum(map(count_samples, window.batches)), sum(map(count_tokens, window.batches))
         if self.config.skip_steps and self.config.skips(state.step + 1):
             self.__meter.skip_step()
             self.__schedule("step")
@@ -322,7 +323,7 @@ class Trainer:
         if state.step == 0 and self.eval_loader is not None:
             switch_modes(attempt.parts.modules.values())  # so that a change it leaves is found now
         state.count_step(window.size, window.is_last)
-        self.__meter.count_step(samples)
+        self.__meter.count_step(*sizes)
         attempt.note_step()
 
     def __train_on(self, window: Window, attempt: Attempt) -> None:
@@ -450,7 +451,7 @@ class Trainer:
         update = self.__current_update()
         update.complete_gradients(optimizer)
         with update.equal_draws(self.__may_draw_in_update):
-            norm = update.clip_gradients(optimizer, self.config.clip_grad_norm)
+            norm = self.__clip(optimizer)
             verdict = update.judge(optimizer, norm)
             if verdict is Verdict.STEP:
                 self.__report_update(optimizer, norm)
@@ -484,6 +485,9 @@ class Trainer:
         optimizer_step.is_wrapped = True  # type: ignore[attr-defined]
         cls.optimizer_step = optimizer_step  # type: ignore[method-assign]
 
+    def __clip(self, optimizer: Optimizer) -> Tensor | None:
+        return clip_gradients(optimizer, self.config.clip_grad_norm, self.__parallel)
+
     def __report_update(self, optimizer: Optimizer, norm: Tensor | None) -> None:
         number = None if norm is None else self.__meter.require_finite("gradient norm", norm)
         if optimizer is self.optimizer:
@@ -498,7 +502,7 @@ class Trainer:
         update.discard_gradients(optimizer)
         self.__accumulate(update.batches)
         update.complete_gradients(optimizer)
-        update.judge_again(optimizer, update.clip_gradients(optimizer, self.config.clip_grad_norm))
+        update.judge_again(optimizer, self.__clip(optimizer))
         return update.closure_loss(optimizer)
 
     def __schedule(self, interval: str) -> None:
@@ -731,7 +735,6 @@ class Trainer:
         self.__observer = observer
         self.config = observer.adjust(self.config)
         self.__data.step_limit = observer.steps_per_epoch
-        self.__eval_data.step_limit = observer.steps_per_evaluation
 
     def __show_state(self, attempt: Attempt) -> None:
         if self.__observer:

@@ -337,3 +337,43 @@ def test_an_iterator_that_outlives_the_epoch_is_reported(capsys):
 
     make(Cycling).fit()
     assert "only the first epoch can resume exactly" in capsys.readouterr().out
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return (sample(index) for index in itertools.count())
+
+
+class Seeking(IterableDataset):
+    exact_state_dict = True
+
+    def __init__(self, shift=0, end=1000):
+        self.position, self.shift, self.end = 0, shift, end
+
+    def __iter__(self):
+        while self.position < self.end:
+            self.position += 1
+            yield sample(self.position - 1, self.shift)
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_only_a_stream_that_cannot_seek_says_that_it_will_be_replayed(capsys):
+    build(loader=SeededLoader(Endless(), 2), max_steps=1).fit()
+    assert "each resume replays" in capsys.readouterr().out
+    build(loader=SeededLoader(Seeking(), 2), max_steps=1, checkpoint_dir="seeking").fit()
+    assert "replays" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("end", "ids"), [(1000, [6, 7, 8]), (5, [0, 1, 2])])
+def test_an_allowed_change_keeps_the_place_of_a_stream_that_seeks(end, ids):
+    build(loader=SeededLoader(Seeking(), 2), max_steps=4, stop_at_step=3).fit()
+    trainer = build(loader=SeededLoader(Seeking(1, end), 3), max_steps=4)
+    seen = []
+    trainer.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, 0].tolist()))
+    trainer.fit(allow_change=["data", "loader.batch_size"])
+    assert seen[-1] == ids

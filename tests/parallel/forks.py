@@ -1,6 +1,7 @@
 """Several processes as forks of this one, which spares each the import of torch."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -72,6 +73,7 @@ def _warm_up():
 
 def _run(job, environment, pipe):
     os.environ.update({name: str(value) for name, value in environment.items()})
+    gc.freeze()  # or each collection would copy all that the tests have imported
     faulthandler.register(signal.SIGUSR2, sys.__stderr__)
     try:
         processes.join()

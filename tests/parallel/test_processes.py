@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -66,7 +67,8 @@ def test_case(result, processes, case):
 
 
 def test_a_released_run_of_two_processes_continues(result):
-    result(2, "a_released_run_continues")
+    output = result(2, "a_released_run_continues")[1]
+    assert re.search("rounding may now differ.*sums by the backend -> in batch order", output)
 
 
 def test_metrics_do_not_depend_on_the_number_of_processes(result):
@@ -77,10 +79,7 @@ def test_metrics_do_not_depend_on_the_number_of_processes(result):
 @pytest.mark.parametrize("processes", [1, 2, 4])
 def test_saved_on_three_and_continued_on_another_number(result, processes):
     reference, _ = result(3, "save_for_another_size")
-    found, output = result(processes, "continue_on_another_size")
-    assert found["batches"] == reference["batches"]
-    assert torch.tensor(found["weights"]).allclose(torch.tensor(reference["weights"]), 0, 1e-5)
-    assert f"rounding may now differ (processes 3 -> {processes})" in output
+    assert result(processes, "continue_on_another_size")[0] == reference
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
@@ -233,3 +232,4 @@ def test_nodes_need_no_shared_disk_with_a_store():
 def test_verify_on_two_processes():
     verified = python("-m", "trainloop", "verify", ROOT / "recipes/gan.yaml", "--processes=2")
     assert (verified.returncode, verified.stdout.count("exact")) == (0, 3), verified.stderr
+    assert "Moved from 2 to 1 processes, it does not" in verified.stdout

@@ -237,8 +237,6 @@ def bytes_in_tensors():
 
 def test_a_process_holds_its_share_and_one_unit():
     def job():
-        gc.collect()
-        gc.freeze()
         trainer, held = sharding(model=partial(Stack, 12, 96), checkpoint_dir=None, max_steps=3), []
         weights = sum(one.nbytes for one in trainer.model.parameters())
         trainer.model.blocks[1].up.weight.register_hook(lambda _: held.append(bytes_in_tensors()))

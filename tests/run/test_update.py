@@ -18,7 +18,8 @@ from tests.support import (
     weights,
 )
 from trainloop import Diverged, ResumeError, SeededLoader, Trainer, UsageError
-from trainloop.run.update import clip_gradients
+from trainloop.parallel.single import Parallel
+from trainloop.run.gradients import clip_gradients
 from trainloop.schedules import warmup_linear
 
 SGD = partial(torch.optim.SGD, lr=1.0)
@@ -196,11 +197,11 @@ def test_the_norm_of_mixed_dtypes_is_added_up_in_the_parameters_order():
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
         expected = torch.stack([parameter.grad.norm() for parameter in parameters]).norm()
-        assert clip_gradients(SGD(parameters), 1.0).equal(expected)
+        assert clip_gradients(SGD(parameters), 1.0, Parallel()).equal(expected)
 
 
 def test_a_sparse_gradient_is_clipped_and_stays_coalesced():
     table = nn.Embedding(9, 4, sparse=True)
     table(torch.tensor([1, 1])).sum().backward()
-    assert clip_gradients(SGD(table.parameters()), 1.0) == 4
+    assert clip_gradients(SGD(table.parameters()), 1.0, Parallel()) == 4
     assert table.weight.grad.values().tolist() == [pytest.approx([0.5] * 4)]

@@ -1,7 +1,6 @@
 """The record of a run's starts and stops. Needs no torch."""
 
 import json
-import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -72,9 +71,3 @@ class History:
 
 def _read(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
-
-
-def is_restarted_job() -> bool:
-    """Whether SLURM or torchrun is running this job's command a second time."""
-    counts = (os.getenv(f"{name}_RESTART_COUNT", "0") for name in ("SLURM", "TORCHELASTIC"))
-    return any(count not in ("", "0") for count in counts)

@@ -1,4 +1,4 @@
-"""The lock on a folder. The kernel drops it with the process, so it is never stale."""
+"""The lock on a folder. The kernel drops it with the process, and a file server with its lease."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainloop.checkpoint import files
-from trainloop.errors import ResumeError, SaveError
+from trainloop.errors import FolderInUse, SaveError
 
 LOCK_FILE = ".lock"
 _held: set[int] = set()
@@ -42,8 +42,9 @@ class Lock:
                     f"cannot lock {self._folder}: {error.strerror}. Move it to a file system with "
                     "flock."
                 ) from error
-        raise ResumeError(
-            f"another run is using {self._label}. Stop it, or choose another train.checkpoint_dir."
+        raise FolderInUse(
+            f"another run is using {self._label}. Stop it, or choose another train.checkpoint_dir. "
+            "If its machine is lost, try again once the file server has dropped its lock."
         )
 
     def check(self) -> None:

@@ -21,7 +21,8 @@ _EPILOG = (
     "other commands, each with its own --help:\n"
     + "".join(f"  trainloop {name:<9}{text}\n" for name, text in _COMMANDS.items())
     + "\nexit status: 0 done, 1 failed, 2 bad input or a refused resume,\n"
-    "  75 saved after a signal or time limit, 130 saved after Ctrl-C"
+    "  75 run it again (saved after a signal or time limit, or the folder is in use),\n"
+    "  130 saved after Ctrl-C"
 )
 
 

@@ -1,9 +1,9 @@
 """`trainloop RECIPE.yaml`: starts a run or continues it."""
 
+import os
 from argparse import ArgumentParser, Namespace
 
 from trainloop.checkpoint import places
-from trainloop.checkpoint.history import is_restarted_job
 from trainloop.cli import recipe
 from trainloop.cli.build import build_trainer
 
@@ -24,7 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     loaded = recipe.load(options.recipe, options.changes)
-    if options.resume_from is not None and not is_restarted_job():
+    # A job that is run again has used its checkpoint already, and may have pruned it since.
+    may_be_rerun = os.getenv("SLURM_RESTART_COUNT") or os.getenv("TORCHELASTIC_RUN_ID")
+    if options.resume_from is not None and not may_be_rerun:
         places.check_exists(options.resume_from)  # before a model is built
     trainer = build_trainer(loaded)
     trainer.fit(options.resume_from, restart=options.restart, allow_change=options.allow_change)

@@ -11,7 +11,9 @@ from trainloop.testing.check import Inexact, assert_resumes_exactly
 
 def add_arguments(parser: ArgumentParser) -> None:
     recipe.add_arguments(parser)
-    parser.add_argument("--processes", type=int, default=1, metavar="N", help="as under torchrun")
+    parser.add_argument(
+        "--processes", type=int, default=1, metavar="N", help="as under torchrun, and then on fewer"
+    )
 
 
 def run(options: Namespace) -> int:

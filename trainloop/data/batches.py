@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
@@ -85,6 +86,12 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
             if isinstance(key, str | int):
                 found |= tensors_in(members[key], (*path, key))
     return found
+
+
+def count_tokens(batch: Any) -> int:
+    """For the speed in the logs: a transformers batch's, with its padding. Any other has none."""
+    ids = batch.get("input_ids") if isinstance(batch, dict | UserDict) else None
+    return ids.numel() if isinstance(ids, Tensor) else 0
 
 
 def count_samples(batch: Any) -> int:

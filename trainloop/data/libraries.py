@@ -28,10 +28,16 @@ def _is_litdata(stream: Any) -> bool:
     )
 
 
+def is_declared_exact(stream: Any) -> bool | None:
+    """What it, or its dataset, says of its own `state_dict`. None if it says nothing."""
+    owners = stream, getattr(stream, "dataset", None)
+    said = (getattr(owner, "exact_state_dict", None) for owner in owners)
+    return next((one for one in said if one is not None), None)
+
+
 def can_seek(stream: Any) -> bool:
-    for owner in (stream, getattr(stream, "dataset", None)):
-        if (declared := getattr(owner, "exact_state_dict", None)) is not None:
-            return declared and hasattr(stream, "load_state_dict")
+    if (declared := is_declared_exact(stream)) is not None:
+        return declared and hasattr(stream, "load_state_dict")
     if _is_litdata(stream):
         # Its state leaves out the generators that a transform or collate function might draw from.
         dataset, collate = stream.dataset, stream.collate_fn.collate_fn

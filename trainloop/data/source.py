@@ -93,6 +93,11 @@ class Source(ABC):
     loads_on_demand = False
 
     @property
+    def replays(self) -> bool:
+        """Whether a resume has to load the epoch so far."""
+        return False
+
+    @property
     def dataset(self) -> Any:
         return getattr(self.loader, "dataset", self.loader)
 
@@ -133,6 +138,10 @@ class Source(ABC):
         if self._newest is None:
             return self._saved_place
         return {"next": self._hash_of(self._newest.next_item) if self.repeats else None}
+
+    def keep_place(self, state: dict[str, Any]) -> bool:
+        """After a change to the data, go on from this `state_dict`'s place, if it can."""
+        return False
 
     def convert_position(self, batch: int, old_batch_size: int) -> int:
         """Where to go on in this epoch after a change of batch size. 0 starts it anew."""
@@ -250,7 +259,9 @@ class Source(ABC):
         self._rewind(self._epoch_start)
         items = self._items(position, self._taken, self.seed)
         first = next(items, None)
-        if expected is not None and self._hash_of(first) != expected:
+        # After `keep_place` no item is expected, but the epoch must not have ended.
+        is_past_end = expected is None and first is None and self.repeats
+        if is_past_end or expected not in (None, self._hash_of(first)):
             items.close()
             raise ResumeError(
                 f"batch {position.batch} of epoch {position.epoch} is not the one that the saved "

@@ -67,6 +67,20 @@ class StreamSource(Source):
         self._may_seek = False  # the stream's own state led elsewhere; a replay may still get there
         return super()._reopen(position)
 
+    @property
+    def replays(self) -> bool:
+        return not (libraries.can_seek(self.dataset) or libraries.can_seek(self.loader))
+
+    def keep_place(self, state: dict[str, Any]) -> bool:
+        """A stream of the user's is handed its old state. A library's would only skip new data."""
+        cursor = state["place"].get("cursor")
+        if cursor is None or self.replays or not libraries.is_declared_exact(self.loader):
+            return False
+        self.abandon_epoch()
+        self._epoch_start, self._taken = self._pipeline_state(), state["taken"]
+        self._saved_place = {"next": None, "cursor": cursor}
+        return True
+
     def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:
         for window in windows:
             yield window._replace(batches=[item.batch for item in window.batches])

@@ -43,7 +43,7 @@ class Meter:
         # The number of the batch under way, among those of its update or its evaluation.
         self._batch: float = _NO_BATCH
         self._queue: list[_Entry] = []
-        self._since, self._steps, self._samples = time.perf_counter(), 0, 0
+        self.restart_clock()
 
     def add(self, name: str, value: Any, weights: tuple[float, float] | None) -> None:
         """Count the value towards its mean. In a step, `weights` are its own and this process's."""
@@ -85,9 +85,10 @@ class Meter:
         self._queue = [entry for entry in self._queue if entry[0] != step]
         self._add_to_step("count", "skipped_steps", 1)
 
-    def count_step(self, samples: int) -> None:
+    def count_step(self, samples: int, tokens: int) -> None:
         self._steps += 1
         self._samples += samples
+        self._tokens += tokens
         if self._steps % _MAX_UNSETTLED_STEPS == 0:
             self.settle()
 
@@ -126,17 +127,15 @@ class Meter:
     def take_rates(self) -> dict[str, float]:
         """The speed since the last row. It counts only the steps and the time since the resume."""
         seconds, steps = time.perf_counter() - self._since, self._steps
-        (samples,) = processes.total([self._samples])
+        samples, tokens = processes.total([self._samples, self._tokens])
         self.restart_clock()
         if not steps:
             return {}
-        return {
-            "time/steps_per_second": steps / seconds,
-            "time/samples_per_second": samples / seconds,
-        }
+        counts = {"steps": steps, "samples": samples} | ({"tokens": tokens} if tokens else {})
+        return {f"time/{unit}_per_second": count / seconds for unit, count in counts.items()}
 
     def restart_clock(self) -> None:
-        self._since, self._steps, self._samples = time.perf_counter(), 0, 0
+        self._since, self._steps, self._samples, self._tokens = time.perf_counter(), 0, 0, 0
 
     def load(self, means: Means) -> None:
         self.means, self._queue = means, []

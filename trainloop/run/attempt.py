@@ -162,9 +162,9 @@ class Attempt:
                 return  # starting a finished run again leaves no trace
             name = checkpoint.path.name if checkpoint else None
             details = {"from": name, "changes": self._comparison.changes}
-            folder.history.add(
-                "running", step=state.step, **details, **self._opening.request.summary()
-            )
+            request = self._opening.request
+            details |= request.job.details() | {"request": request.summary}
+            folder.history.add("running", step=state.step, **details)
             self._owes_end_record = True
             self._logs.open(log_ends.paths(folder.path), folder.check_lock)
 

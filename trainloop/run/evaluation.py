@@ -55,8 +55,6 @@ class EvalSources:
     """A source for each evaluation loader. It can stay open, and keep its persistent workers."""
 
     def __init__(self) -> None:
-        # Cuts each evaluation short, for `verify`.
-        self.step_limit: int | None = None
         # By the loader's id and name.
         self._sources: dict[tuple[int, str], Source] = {}
 
@@ -81,7 +79,6 @@ class EvalSources:
         key = id(loader), name
         if key not in self._sources:
             source = open_source(loader, seed, "eval")
-            source.step_limit = self.step_limit
             if processes.size() > 1:  # to learn whether each process has data of its own
                 source.identify(is_first_start=False)
             self._sources[key] = source

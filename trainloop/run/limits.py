@@ -26,6 +26,7 @@ _BY_ELEMENT = {
     *("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD"),
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 }
+LIMIT_NOTE = "Note: another number of processes gives other bits"
 _NAMES_SHOWN = 3
 _UNWATCHED = nullcontext()
 
@@ -55,7 +56,7 @@ class Limits:
     def _say(self, cause: str) -> None:
         if self._matter and cause not in self._said:
             self._said.add(cause)
-            say(f"Note: another number of processes gives other bits, since {cause}.")
+            say(f"{LIMIT_NOTE}, since {cause}.")
 
     def say_known(self, has_custom_step: bool, saved: resume.Saved | None) -> None:
         for name in self._parallel.without_blocks:
@@ -73,8 +74,8 @@ class Limits:
             self._say(f"the running statistics of {_some(layers)} are the main process's")
         if has_custom_step:
             say(
-                "Note: another number of processes gives other bits if train_step joins its "
-                "batches, draws random numbers or calls backward itself."
+                f"{LIMIT_NOTE} if train_step joins its batches, draws random numbers or calls "
+                "backward itself."
             )
         if self._data.shards_itself:
             self._say("each process has its own shard of the data")

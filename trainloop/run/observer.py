@@ -9,9 +9,8 @@ from trainloop.tracking.tracker import Tracker
 class Observer(Protocol):
     """The loop tells it of each step. An ordinary run has none."""
 
-    # Epochs and evaluations end after so many steps. None leaves them whole.
+    # Epochs end after so many steps. None leaves them whole.
     steps_per_epoch: int | None = None
-    steps_per_evaluation: int | None = None
 
     def adjust(self, config: TrainConfig) -> TrainConfig:
         """The settings to run with, in place of the user's."""

@@ -1,25 +1,24 @@
 """What `fit` does before it looks at the model: it takes the folder, and chooses a checkpoint."""
 
-import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from trainloop import secrets
 from trainloop.checkpoint import files, format, places
 from trainloop.checkpoint.folder import Checkpoint, RunFolder
-from trainloop.checkpoint.history import is_restarted_job
 from trainloop.checkpoint.working_folder import WorkingFolder
 from trainloop.config import TrainConfig
 from trainloop.errors import ResumeError, UsageError
 from trainloop.parallel import processes
 from trainloop.reporting.console import say
 from trainloop.run import runtime
+from trainloop.run.jobs import Job
 from trainloop.run.signals import Signals
 
 # A network file system shows a new file to the other nodes with some delay.
@@ -32,20 +31,21 @@ class Request(NamedTuple):
     resume_from: str | Path | None
     restart: bool
     allowed: list[str]
+    job: Job
 
     @classmethod
     def of(cls, resume_from: str | Path | None, restart: bool, allowed: Iterable[str]) -> "Request":
         if restart and resume_from is not None:
             raise UsageError("give either --resume-from or --restart, not both")
-        return cls(resume_from, restart, [allowed] if isinstance(allowed, str) else list(allowed))
+        keys = [allowed] if isinstance(allowed, str) else list(allowed)
+        return cls(resume_from, restart, keys, Job.now())
 
-    def summary(self) -> dict[str, Any]:
-        """For the history, so that a requeued job can see that it has already gone back once."""
-        job = os.getenv("SLURM_JOB_ID") or os.getenv("TORCHELASTIC_RUN_ID")
+    @property
+    def summary(self) -> str | None:
+        """For the history, so that a restarted job can see that it has already gone back once."""
         if self.restart:
-            return {"job": job, "request": "restart"}
-        name = Path(secrets.hide(str(self.resume_from))).name if self.resume_from else None
-        return {"job": job, "request": name}
+            return "restart"
+        return Path(secrets.hide(str(self.resume_from))).name if self.resume_from else None
 
 
 class Opening(NamedTuple):
@@ -95,6 +95,10 @@ def open_run(
         stack.enter_context(runtime.exact_arithmetic(config, device))
         folder = None if config.checkpoint_dir is None else _open_folder(config, stack)
         checkpoint = processes.on_main(lambda: _choose_checkpoint(config, folder, request, stack))
+        if folder and config.stop_after_minutes:  # or each restart would get the whole time anew
+            signals.count_as_used(
+                processes.on_main(lambda: request.job.seconds_used(folder.history))
+            )
         if checkpoint:
             runtime.adopt_thread_count(checkpoint.manifest["environment"]["threads"])
         elif is_torn:
@@ -159,10 +163,8 @@ def _choose_checkpoint(
 
 def _has_gone_back(folder: RunFolder | None, request: Request) -> bool:
     """Whether this very job has applied its `--restart` or `--resume-from` before."""
-    goes_back = request.restart or request.resume_from is not None
-    return bool(
-        goes_back and folder and is_restarted_job() and folder.history.has(request.summary())
-    )
+    summary = request.summary
+    return bool(folder and summary is not None and request.job.has_made(summary, folder.history))
 
 
 def _choose_own(

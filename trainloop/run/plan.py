@@ -88,6 +88,12 @@ def _check_data(config: TrainConfig, data: Source, batches_per_step: int) -> Non
         )
     if data.length is None and config.max_steps is None:
         say("The loader has no length. If it is endless, so is this run: set train.max_steps.")
+    if data.length is None and data.replays and config.checkpoint_dir is not None:
+        say(
+            "Note: this stream cannot seek, so each resume replays its epoch so far, and an "
+            "endless one the whole run. To avoid that, give it state_dict, load_state_dict and "
+            "exact_state_dict = True."
+        )
 
 
 def check_space(

@@ -115,7 +115,10 @@ def restore(
         state.weighing = None
 
     reordering = [key for key in changes if _changes_order(key, data)]
-    if reordering == ["loader.batch_size"] and not data.drop_last:
+    has_same_readers = {"loader.processes", "loader.num_workers"}.isdisjoint(changes)
+    if reordering and has_same_readers and data.keep_place(copy.deepcopy(own["data"])):
+        say("The data has changed, and the stream goes on from its saved state.")
+    elif reordering == ["loader.batch_size"] and not data.drop_last:
         old_size = old_values["loader.batch_size"]
         _move_to(data.convert_position(state.batch, old_size), data, state)
     elif reordering:

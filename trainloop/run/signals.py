@@ -39,6 +39,12 @@ class Signals:
     def exit_status(self) -> int:
         return 130 if self.reason == _CTRL_C else 75
 
+    def count_as_used(self, seconds: float) -> None:
+        """Take so much off the time limit. All processes must call this."""
+        self._deadline -= seconds
+        if seconds:
+            self.agree()
+
     def restart_save_clock(self) -> None:
         self._next_save = clock() + self._save_interval
 

@@ -1,7 +1,7 @@
-"""From losses to one update: weighting and scaling the losses, summing and clipping gradients."""
+"""From losses to one update: weighting and scaling the losses, summing gradients, and the step."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import reduce
@@ -9,15 +9,15 @@ from operator import add
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from trainloop import sharded
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.parallel.single import Parallel
 from trainloop.reporting.meter import Meter
 from trainloop.run import closures
+from trainloop.run.gradients import clear_gradients, gradients_of
 from trainloop.run.rollback import Rollback
 from trainloop.state import RunState
 from trainloop.tracking.optimizers import parameters_of
@@ -224,14 +224,16 @@ class Update:
             return
         parameters = parameters_of(optimizer)
         done = self._summed if self._parallel.exchanges_gradients else self._unscaled
-        if not self._has_run_backward and _gradients([p for p in parameters if id(p) not in done]):
+        if not self._has_run_backward and gradients_of(
+            [p for p in parameters if id(p) not in done]
+        ):
             raise UsageError(
                 "call self.backward(loss), not loss.backward(): it scales the loss for fp16 and "
                 "weights it across processes"
             )
         if self._parallel.exchanges_gradients:
             self._parallel.sum_gradients(_add_new(parameters, self._summed))
-        if self._scaler and (gradients := _gradients(_add_new(parameters, self._unscaled))):
+        if self._scaler and (gradients := gradients_of(_add_new(parameters, self._unscaled))):
             torch._foreach_mul_(gradients, 1 / self._scaler.scale)
 
     def _reopen_gradients(self) -> None:
@@ -239,22 +241,9 @@ class Update:
         if not (self._summed or self._unscaled):
             return
         self._parallel.split_gradients(list(self._summed.values()))
-        if self._scaler and (gradients := _gradients(list(self._unscaled.values()))):
+        if self._scaler and (gradients := gradients_of(list(self._unscaled.values()))):
             torch._foreach_mul_(gradients, self._scaler.scale)
         self._summed, self._unscaled = {}, {}
-
-    def clip_gradients(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
-        """Returns the gradients' norm before clipping, or None if there are no gradients."""
-        parameters = parameters_of(optimizer)
-        if not (gradients := _gradients(parameters)):
-            return None
-        norm = self._parallel.norm(parameters, gradients)
-        if max_norm is not None:
-            with self._parallel.in_optimizer():
-                nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-            for parameter in parameters:
-                _coalesced_gradient(parameter)  # torch leaves a sparse one marked as not coalesced
-        return norm
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         # Opacus, for one, keeps a gradient for each sample. torch's own method is only slower.
@@ -351,21 +340,3 @@ def _add_new(parameters: list[Tensor], done: dict[int, Tensor]) -> list[Tensor]:
     new = {id(one): one for one in parameters if id(one) not in done}
     done.update(new)
     return list(new.values())
-
-
-def _gradients(parameters: list[Tensor]) -> list[Tensor]:
-    return [one for one in map(_coalesced_gradient, parameters) if one is not None]
-
-
-def _coalesced_gradient(parameter: Tensor) -> Tensor | None:
-    """Coalesce a sparse gradient, and give its values, which can be changed in place."""
-    gradient = parameter.grad
-    if gradient is None or not gradient.is_sparse:
-        return gradient if gradient is None else sharded.own_part(gradient)
-    parameter.grad = gradient.coalesce()
-    return parameter.grad._values()
-
-
-def clear_gradients(parameters: Iterable[Tensor]) -> None:
-    for parameter in parameters:
-        parameter.grad = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from trainloop.errors import ResumeError
 from trainloop.testing import differences, launcher
 from trainloop.testing.differences import SHORT_EPOCH_STEPS, Difference, Trace
 
@@ -33,13 +34,14 @@ def assert_resumes_exactly(
         shorten: Cut the run to two epochs of three steps. False runs the whole configuration.
         fresh_processes: Resume in a new process each time, which must be able to import `build`.
             False is much quicker, and blind to state in globals.
-        processes: How many processes train together, as under torchrun.
+        processes: How many processes train together, as under torchrun. With several, the run
+            is also stopped and continued on other numbers of them.
     """
     count = processes if fresh_processes or processes > 1 else None
     end = 2 * SHORT_EPOCH_STEPS if shorten else None
     with tempfile.TemporaryDirectory(prefix="trainloop-verify-") as scratch:
 
-        def train(name: str, stop: int | None) -> list[Trace]:
+        def train(name: str, stop: int | None, count: int | None = count) -> list[Trace]:
             return launcher.run(build, Path(scratch, name), stop, shorten, count)
 
         reference = train("reference", end)
@@ -59,11 +61,38 @@ def assert_resumes_exactly(
                     differences.explain_unrepeatable(again or difference, reference[0].was_seeded)
                 )
             raise Inexact(differences.explain_lost(difference, reference, stretches))
+        moves = [_move(train, reference[0], steps, end, processes)] if processes > 1 else []
 
     lines = ["resumed at step   epoch   batch   ran to step   result"]
     for step, until in zip(steps, [*steps[1:], max(places)], strict=True):
         lines.append(f"{step:>15}{places[step][0]:>8}{places[step][1]:>8}{until:>14}   exact")
-    return "\n".join([*lines, f"Both runs end on digest {reference[0].digest}."])
+    return "\n".join([*lines, f"Both runs end on digest {reference[0].digest}.", *moves])
+
+
+def _move(
+    train: Callable[..., list[Trace]],
+    reference: Trace,
+    steps: list[int],
+    end: int | None,
+    count: int,
+) -> str:
+    """Begin on `count` processes, go on with one, and end on one fewer than at first."""
+    stretches = [(steps[0], count), (end, 1)]
+    if count > 2 and len(steps) > 1:
+        stretches[1:] = [(steps[-1], 1), (end, count - 1)]
+    route = " to ".join(str(one) for _, one in stretches)
+    difference = None
+    try:
+        last = [train("moved", stop, one)[0] for stop, one in stretches][-1]
+        difference = differences.first_logged_difference(reference, last)
+        if (difference := difference or _compare_ends(reference, last)) is None:
+            return f"Moved from {route} processes, the run ends on that digest too."
+    except ResumeError:  # each process had state of its own
+        if not reference.limits:
+            raise
+    if difference and not reference.limits:
+        raise Inexact(differences.explain_moved(difference, route))
+    return "\n".join([f"Moved from {route} processes, it does not, as it says:", *reference.limits])
 
 
 def _steps_to_stop_at(

@@ -29,6 +29,8 @@ class Trace:
     digest: str | None = None
     # Whether `build` has seeded torch.
     was_seeded: bool = False
+    # The run's notes on why another number of processes gives other bits.
+    limits: list[str] = field(default_factory=list)
 
 
 class Difference(NamedTuple):
@@ -53,6 +55,13 @@ def first_difference(reference: list[Trace], other: list[Trace]) -> Difference |
         for expected, found in compared:
             if what := _first_unequal(expected, found):
                 return Difference(step, what)
+    return None
+
+
+def first_logged_difference(reference: Trace, other: Trace) -> Difference | None:
+    for step in reference.states:
+        if what := _first_unequal(_logged_at(step, reference), _logged_at(step, other)):
+            return Difference(step, what)
     return None
 
 
@@ -83,6 +92,15 @@ def explain_unrepeatable(difference: Difference, was_seeded: bool) -> str:
     return (
         "Not repeatable even without a resume: two uninterrupted runs differ at step "
         f"{difference.step}, first in {difference.what}.\n{remedy}"
+    )
+
+
+def explain_moved(difference: Difference, route: str) -> str:
+    return (
+        f"The run resumes exactly on the same number of processes. Moved from {route}, it differs "
+        f"at step {difference.step}, first in {difference.what}.\n"
+        "Look for code that reads the rank or the number of processes, and for a sum over sharded "
+        "weights without full_tensor()."
     )
 
 

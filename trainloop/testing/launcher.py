@@ -30,10 +30,14 @@ def run(
 
 
 def _quietly(*job: Any) -> Trace:
-    from trainloop.testing.trace import run_stretch  # late, since it imports torch
+    # Late, since these import torch.
+    from trainloop.run.limits import LIMIT_NOTE
+    from trainloop.testing.trace import run_stretch
 
-    with contextlib.redirect_stdout(io.StringIO()):
-        return run_stretch(*job)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        trace = run_stretch(*job)
+    trace.limits = [line for line in output.getvalue().splitlines() if line.startswith(LIMIT_NOTE)]
+    return trace
 
 
 def _child(job: tuple, result: Path, environment: dict[str, str], start_method: str | None) -> None:

@@ -22,7 +22,7 @@ from trainloop.tracking.kinds import Kind
 from trainloop.tracking.tracker import Tracker
 from trainloop.trainer import Trainer
 
-_SHORT_EVALUATION_STEPS = 2
+_SHORT_EVALUATION_BATCHES = 3
 
 
 def run_stretch(
@@ -50,7 +50,6 @@ class _Tracer(Observer):
         self._stop_at_step, self._shorten = stop_at_step, shorten
         if shorten:
             self.steps_per_epoch = SHORT_EPOCH_STEPS
-            self.steps_per_evaluation = _SHORT_EVALUATION_STEPS
 
     def adjust(self, config: TrainConfig) -> TrainConfig:
         config = dataclasses.replace(
@@ -66,6 +65,7 @@ class _Tracer(Observer):
             epochs=max(2, config.epochs) if config.epochs else None,
             log_every_steps=1,
             eval_every_steps=None,
+            eval_batches=_SHORT_EVALUATION_BATCHES,
             patience=None,
             save_every_steps=None,
             save_every_epochs=None,
