@@ -82,30 +82,29 @@ def test_it_learns_sharded_moves_and_opens_in_transformers(make, tiny_llama, mon
 
 
 def sequences_of(trainer, **request):
+    """All of the run's so far, since a list that a hook fills is restored too."""
     seen = []
-    trainer.model.register_forward_pre_hook(
-        lambda model, _, batch: (
-            seen.extend(batch["input_ids"].tolist()) if model.training else None
-        ),
-        with_kwargs=True,
-    )
+
+    def note(model, _, batch):
+        seen.extend(batch["input_ids"].tolist() if model.training else [])
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
     trainer.fit(**request)
     return [bytes(one).decode() for one in seen]
 
 
 def test_another_mix_keeps_the_place_of_each_source(make, capsys):
-    numbers = lambda seen: [one for one in seen if "W" not in one and one.strip()[0].isdigit()]  # noqa: E731
-    alone = sequences_of(
-        make("data.sources.words=null", "train.max_steps=12", "train.checkpoint_dir=alone")
-    )
-    first = sequences_of(make("train.max_steps=12", "train.stop_at_step=6"))
-    changes = "train.max_steps=12", "data.sources.main.weight=6"
-    second = sequences_of(make(*changes, "train.stop_at_step=9"), allow_change=["data"])
-    assert "goes on from its saved state" in capsys.readouterr().out
-    mixed = numbers(first + second + sequences_of(make(*changes)))
-    assert mixed == alone[: len(mixed)]
-    assert 0 < len(numbers(first)) < len(first) / 2 < len(mixed) - len(numbers(first))
+    longer = partial(make, "train.max_steps=12")
+    alone = sequences_of(longer("data.sources.words=null", "train.checkpoint_dir=alone"))
     assert len(set(alone)) == len(alone)
+    longer = partial(longer, "data.sources.main.weight=6")
+    sequences_of(longer("data.sources.main.weight=1", "train.stop_at_step=6"))
+    sequences_of(longer("train.stop_at_step=9"), allow_change=["data"])
+    assert "goes on from its saved state" in capsys.readouterr().out
+    mixed = sequences_of(longer())
+    first, second = ([one for one in half if "W" not in one] for half in (mixed[:18], mixed[18:]))
+    assert first + second == alone[: len(first + second)]
+    assert 0 < len(first) < 9 < len(second) < 18
 
 
 def test_a_resume_loads_nothing_again(make, monkeypatch):

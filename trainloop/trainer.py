@@ -46,6 +46,7 @@ from trainloop.run.observer import Observer
 from trainloop.run.opening import Request, open_run
 from trainloop.run.plan import Plan, make_plan
 from trainloop.run.rollback import Rollback
+from trainloop.run.rounds import Rounds
 from trainloop.run.step_guard import StepGuard
 from trainloop.run.tracking import Tracking, describe_run
 from trainloop.run.update import LossScaler, Update, Verdict
@@ -339,10 +340,22 @@ class Trainer:
         batches = [to_device(batch, self.device) for batch in window.batches]
         limit = self.config.skip_nonfinite
         rollback = Rollback(parts, may_skip=limit > 0) if limit or self.scaler else None
+        # With data of its own, or a list from the user's code, any process may have the most.
+        is_dealt = not (self.__data.shards_itself or self.__is_overridden("train_step"))
+        rounds = Rounds(
+            weights,
+            state.batches_per_step,
+            window.size if is_dealt else None,
+            parts,
+            self.__parallel,
+            self.__meter,
+            self.device,
+        )
         self.__update = update = Update(
             batches,
             window.numbers,
             weights,
+            rounds,
             parts,
             state,
             self.scaler,
@@ -374,11 +387,10 @@ class Trainer:
 
     def __accumulate(self, batches: list[Any]) -> Tensor | float:
         """Run each batch forward and backward. Returns the mean loss over all processes."""
-        update, shares = self.__current_update(), {}
+        update = self.__current_update()
         assert self.__attempt is not None
         may_overlap = not self.__is_overridden("backward")  # which may look at the gradients
-        may_be_others = self.__is_overridden("train_step")
-        for index, batch in update.in_rounds(batches, self.__meter, may_overlap, may_be_others):
+        for index, batch in update.in_rounds(batches, may_overlap):
             weight = self.__loss_weight_of(batch)
             if not weight:  # a batch without targets, whose mean loss is NaN
                 if keeps_sample_gradients(self.optimizer):  # and needs them of an empty batch too
@@ -393,8 +405,8 @@ class Trainer:
             ):
                 loss = loss.float() * (update.total_loss_weight / weight)  # each counts in full
             self.backward(loss, batch)
-            shares[index] = update.share_of(loss, weight)
-        return update.mean_loss(shares, self.device)
+            update.rounds.add_loss(index, loss, weight)
+        return update.mean_loss()
 
     def __loss_of(self, batch: Any) -> Tensor:
         with self.autocast(), self.__parallel.in_batch():

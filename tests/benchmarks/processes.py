@@ -5,8 +5,10 @@ torchrun --nproc-per-node 3 tests/benchmarks/processes.py save_for_restore FOLDE
 torchrun --nproc-per-node 2 tests/benchmarks/processes.py restore FOLDER
 """
 
+import ctypes
 import gc
 import os
+import re
 import shutil
 import sys
 import time
@@ -32,7 +34,7 @@ from trainloop.run import opening, resume
 sys.path.insert(0, str(ROOT / "recipes"))
 from pretrain_gpt import GPT, Corpus, Passages
 
-STEPS, ROUNDS = 20, 7
+STEPS, ROUNDS = 20, int(os.getenv("ROUNDS", 9))
 # Layers, width and batch size. The large one has 38 million weights, and 453 MB of state.
 SHAPES, LARGE = ((2, 64, 32), (4, 256, 8)), (12, 512, 1)
 corpus = Corpus(None, 64)
@@ -106,42 +108,46 @@ def shards():
 
 
 def memory():
-    """All that torch allocates in the third step, at its peak, beside what it held before."""
+    """The peak of resident memory in the steps, beyond what a tiny model's run leaves."""
+    ctypes.CDLL(None).mallopt(-3, 2**16)  # so that each tensor goes back to the system when freed
 
-    class Measured(Trainer):
-        transient = ("peak",)
+    def resident(key):
+        return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-        def train_step(self, batches):
-            if self.state.step < 2:
-                return super().train_step(batches)
-            gc.collect()
-            tensors = [
-                one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)
-            ]
-            held = sum(
-                {
-                    t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors
-                }.values()
-            )
-            with torch.profiler.profile(profile_memory=True) as profile:
-                values = super().train_step(batches)
-            events = profile.profiler.kineto_results.events()
-            changes = sorted(
-                (one.start_ns(), one.nbytes()) for one in events if one.name() == "[memory]"
-            )
-            self.peak = held + max(torch.tensor([change for _, change in changes]).cumsum(0)).item()
-            return values
+    def peak_of(loop, layers, width):
+        gc.collect()
+        model, before, peaks = gpt(layers, width), baseline[0], []
 
-    model = gpt(*LARGE[:2])
+        def note(*_):
+            peaks.append(resident("VmHWM"))
+            Path("/proc/self/clear_refs").write_text("5")
+
+        model.register_forward_pre_hook(note)
+        with scratch():
+            loop(model, 1)
+        return max(processes.gather(max(peaks[3:]) - before))
+
+    model, baseline = gpt(*LARGE[:2]), [0]
     unit, weights = (sum(p.nbytes for p in one.parameters()) for one in (model.blocks[0], model))
-    with scratch():
-        trainer = make(model, 1, Measured, shard=True, max_steps=3, checkpoint_dir=None)
-        trainer.fit()
-    peak, share = max(processes.gather(trainer.peak)), 4 * weights / processes.size()
+    share, lines = 4 * weights / processes.size(), []
+    del model
+    for name, loop in {
+        "FSDP2 by hand": partial(by_hand, sharded),
+        "trainloop": partial(ours, shard=True, checkpoint_dir=None),
+    }.items():
+        peak_of(loop, 1, 8)
+        gc.collect()
+        baseline[0] = resident("VmRSS")
+        peak = peak_of(loop, *LARGE[:2])
+        lines.append(
+            f"  {name}: {peak / 1e6:.0f} MB, beside one unit {(peak - unit) / share:.3f}x 1/N"
+        )
     if processes.is_main():
-        print(f"\nPeak {peak / 1e6:.0f} MB, with activations.")
-        print(f"  1/N is {share / 1e6:.0f} MB, and a unit {unit / 1e6:.0f} MB.")
-        print(f"  Beside one unit: {(peak - unit) / share:.3f}x 1/N")
+        print(
+            f"\nPeak memory. 1/N is {share / 1e6:.0f} MB, and a unit {unit / 1e6:.0f} MB.",
+            *lines,
+            sep="\n",
+        )
 
 
 def dcp_state(model, optimizer):

@@ -20,7 +20,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 from tests.checkpoint import test_format
-from tests.checkpoint.released_runs import TWO_PROCESSES
+from tests.checkpoint.released_runs import PROGRAMS, TWO_PROCESSES
 from tests.data import sources
 from tests.run.test_evaluation import Scoring
 from tests.run.test_optimizers import OPTIMIZERS
@@ -281,7 +281,12 @@ def case_a_released_run_continues():
     processes.on_main(partial(test_format.unpack, TWO_PROCESSES))
     expected = test_format.released()[TWO_PROCESSES][rank()]
     test_format.assert_restored(TWO_PROCESSES, expected)
-    test_format.assert_continues(TWO_PROCESSES, expected)
+    (trainer := PROGRAMS[TWO_PROCESSES]()).fit()
+    # The means of what is logged for each batch are now those of one process.
+    found, wanted = (
+        [n for n in one if "means" not in n] for one in (trainer.notes, expected["following"])
+    )
+    assert found == wanted
 
 
 def elastic(**config):

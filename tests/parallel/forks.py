@@ -22,7 +22,7 @@ from tests.support import DEVICE, build
 from trainloop.parallel import processes
 
 
-def on(count, job, seconds=60, may_fail=False):
+def on(count, job, seconds=60, may_fail=False, timeout=None):
     """What `job` returns on each of so many processes. The first error is raised.
 
     With `may_fail`, a process gives its error instead, or None if it was killed.
@@ -36,7 +36,9 @@ def on(count, job, seconds=60, may_fail=False):
     children, outcomes = {}, {}
     for rank in range(count):
         ours, theirs = multiprocessing.Pipe()
-        child = multiprocessing.Process(target=_run, args=(job, shared | {"RANK": rank}, theirs))
+        child = multiprocessing.Process(
+            target=_run, args=(job, shared | {"RANK": rank}, theirs, timeout)
+        )
         child.start()
         theirs.close()
         children[ours] = rank, child
@@ -71,11 +73,13 @@ def _warm_up():
         build(checkpoint_dir=folder, max_steps=1).fit()
 
 
-def _run(job, environment, pipe):
+def _run(job, environment, pipe, timeout):
     os.environ.update({name: str(value) for name, value in environment.items()})
     gc.freeze()  # or each collection would copy all that the tests have imported
     faulthandler.register(signal.SIGUSR2, sys.__stderr__)
     try:
+        if timeout:
+            dist.init_process_group("gloo", timeout=timeout)
         processes.join()
         outcome = job()
         processes.gather(None)

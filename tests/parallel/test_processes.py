@@ -9,13 +9,16 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.checkpoint.servers import free_port
-from tests.support import ENVIRONMENT, ROOT, checkpoints, python, rows
+from tests.parallel.forks import on
+from tests.support import ENVIRONMENT, ROOT, build, checkpoints, python, rows, subclass
+from trainloop.parallel.processes import rank
 
 pytestmark = pytest.mark.xdist_group("torchrun")
 CASES = [
@@ -89,7 +92,7 @@ def test_on_two_gpus():
 
 
 JOB = """
-import datetime, errno, os, pathlib, signal, sys, time
+import errno, os, pathlib, signal, sys, time
 from tests.support import *
 from trainloop.checkpoint import files
 from trainloop.parallel.processes import rank
@@ -112,14 +115,9 @@ class Troubled(Trainer):
             time.sleep(0.5 * (trouble == "wait"))
         return super().compute_loss(batch)
 
-    def on_epoch_end(self):
-        time.sleep(100 * (trouble == "timeout") * rank())
-
 trouble, folder = sys.argv[1:]
 if trouble == "error":  # NCCL's would wait for the other process
     torch.distributed.destroy_process_group = pathlib.Path("teardown").touch
-if trouble == "timeout":
-    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=4))
 if trouble == "disk":
     files.write = full_disk
 loader = SeededLoader(Augmented(40), 4, num_workers=1)
@@ -169,15 +167,15 @@ def test_an_error_on_one_process_ends_all_with_that_error(trouble, cause):
     failing = job(trouble)
     failing.communicate(timeout=120)
     assert failing.returncode == 1
-    assert [cause in Path(f"error.{rank}").read_text() for rank in (0, 1)] == [True, True]
+    assert [cause in Path(f"error.{n}").read_text() for n in (0, 1)] == [True, True]
     assert "epoch_0" in checkpoints() and Path("ckpt/status").read_text() == "failed\n"
     assert not Path("teardown").exists()
 
 
 def test_the_users_timeout_holds_for_trainloops_own_messages():
-    stuck = job("timeout", "--shutdown-timeout=1", gpus=math.inf)
-    stuck.communicate(timeout=60)
-    assert "4000ms" in Path("error.0").read_text()
+    slow = subclass(epoch_end=lambda self: time.sleep(100 * rank()))
+    with pytest.raises(RuntimeError, match="3000ms"):
+        on(2, lambda: build(slow).fit(), timeout=timedelta(seconds=3))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="both nodes would take the first GPU")

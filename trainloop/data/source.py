@@ -19,6 +19,8 @@ from trainloop.tracking.restore import cannot_go_back
 
 # Data is identified under this fixed seed, so that another run seed does not look like other data.
 PROBE_SEED = "probe"
+# In place of the next item's hash, where the data has changed and only has to go on.
+ANY_ITEM = "any"
 
 
 class Position(NamedTuple):
@@ -259,10 +261,10 @@ class Source(ABC):
         self._rewind(self._epoch_start)
         items = self._items(position, self._taken, self.seed)
         first = next(items, None)
-        # After `keep_place` no item is expected, but the epoch must not have ended.
-        is_past_end = expected is None and first is None and self.repeats
-        if is_past_end or expected not in (None, self._hash_of(first)):
+        is_due = first is not None if expected == ANY_ITEM else expected == self._hash_of(first)
+        if expected is not None and not is_due:
             items.close()
+            self._rewind(self._epoch_start)  # from where the epoch may be started anew
             raise ResumeError(
                 f"batch {position.batch} of epoch {position.epoch} is not the one that the saved "
                 "run had next: the data has changed, or its order depends on something outside "

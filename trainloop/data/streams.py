@@ -18,7 +18,7 @@ from trainloop.data.batches import map_tensors
 from trainloop.data.pipeline_state import PipelineState
 from trainloop.data.reseeder import Reseeder
 from trainloop.data.search import places, set_epoch
-from trainloop.data.source import Position, Source, Window
+from trainloop.data.source import ANY_ITEM, Position, Source, Window
 from trainloop.errors import ResumeError, UsageError
 from trainloop.hashing import content_hash
 from trainloop.parallel import processes
@@ -78,7 +78,7 @@ class StreamSource(Source):
             return False
         self.abandon_epoch()
         self._epoch_start, self._taken = self._pipeline_state(), state["taken"]
-        self._saved_place = {"next": None, "cursor": cursor}
+        self._saved_place = {"next": ANY_ITEM, "cursor": cursor}
         return True
 
     def _load(self, windows: Iterator[Window], position: Position) -> Generator[Window]:

@@ -50,12 +50,24 @@ class Bucket:
         strides = (torch.empty_like(one, device="meta").stride() for one in parameters)
         self._places = list(zip((one.shape for one in parameters), strides, offsets, strict=True))
         self._size = _rounded_up(end, processes.size())
+        self._kept: list[torch.UntypedStorage] = []
+
+    def empty(self) -> Tensor:
+        """On the host, new memory costs more than the exchange. So any that is unused is reused."""
+        like = self.parameters[0]
+        for storage in self._kept:
+            if torch._C._storage_Use_Count(storage._cdata) == 1:
+                return like.new_empty(0).set_(storage)
+        flat = like.new_empty(self._size)
+        if flat.is_cpu:
+            self._kept = [*self._kept[-1:], flat.untyped_storage()]
+        return flat
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
         return [flat.as_strided(*place) for place in self._places]
 
     def flatten(self, gradients: list[Tensor | None]) -> Tensor:
-        flat = self.parameters[0].new_empty(self._size)
+        flat = self.empty()
         for view, gradient in zip(self.views_of(flat), gradients, strict=True):
             if gradient is None:
                 view.zero_().neg_()  # adding -0.0 changes no bit, where 0.0 would change a -0.0
@@ -96,7 +108,7 @@ class Sums:
         self._arrived: dict[int, Tensor | None] = {}
         self._missing = [len(bucket.parameters) for bucket in self._buckets]
         self._sent = 0
-        self._in_flight: tuple[Any, int, Tensor] | None = None
+        self._in_flight: tuple[Any, int, Tensor, Tensor] | None = None
 
     @property
     def _sends_this_round(self) -> bool:
@@ -137,27 +149,30 @@ class Sums:
         if not self._is_ordered:
             self._gathering.append(([dist.all_reduce(flat, async_op=True)], bucket, flat))
             return
-        received = torch.empty_like(flat)
+        received = bucket.empty()
         work = dist.all_to_all_single(received, flat, async_op=True)
         self._add_received()  # of the bucket before, which has had time to arrive
-        self._in_flight = work, number, received
+        self._in_flight = work, number, flat, received
 
     def _add_received(self) -> None:
         if self._in_flight is None:
             return
-        (work, number, received), self._in_flight = self._in_flight, None
+        (work, number, flat, received), self._in_flight = self._in_flight, None
         work.wait()
-        rows = list(received.view(processes.size(), -1))
-        total = self._totals.pop(number, None)
-        if total is None:
-            total = rows.pop(0) + rows.pop(0)
-        for row in rows:
-            total += row
-        if self.rounds_left > 1:
+        terms, rows = list(received.view(processes.size(), -1)), flat.view(processes.size(), -1)
+        if number in self._totals:
+            terms.insert(0, self._totals.pop(number))
+        # What was sent is no longer needed, so the last round's sums take its place.
+        place = rows[processes.rank()] if self.rounds_left == 1 else None
+        total = torch.add(terms[0], terms[1], out=place)
+        for term in terms[2:]:
+            total += term
+        if place is None:
             self._totals[number] = total
         else:
-            works = processes.start_gather_into(received, total)
-            self._gathering.append((works, self._buckets[number], received))
+            self._gathering.append(
+                (processes.start_sharing_rows(rows), self._buckets[number], flat)
+            )
 
     @torch.no_grad()
     def end_round(self) -> None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -135,7 +136,7 @@ def start_exchange(values: Sequence[float]) -> Callable[[], Sequence[Sequence[fl
 def start_exchange_now(values: Sequence[float]) -> Callable[[], list[list[float]]]:
     """Without a meeting first."""
     # An all-to-all takes one trip over the network. gloo's all-reduce takes several.
-    own = torch.tensor(values, dtype=torch.float64, device="cpu").repeat(size(), 1)
+    own = torch.from_numpy(np.tile(np.array(values, np.float64), (size(), 1)))
     rows = torch.empty_like(own)
     work = dist.all_to_all_single(rows, own, group=_host_group, async_op=True)
 
@@ -151,31 +152,35 @@ def total(counts: Sequence[float]) -> Sequence[float]:
     return counts if size() == 1 else list(map(sum, zip(*exchange(counts), strict=True)))
 
 
-def start_gather_into(whole: Tensor, own: Tensor) -> list[Any]:
-    """Fill the flat `whole` with each process's flat tensor. Returns the works to wait for."""
-    if not whole.is_cpu:
-        gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return [gather_into(whole, own, async_op=True)]
-    # gloo's all-gather goes through a further buffer, and takes more than twice as long.
-    rows = whole.view(size(), -1)
-    rows[rank()] = own
-    return [dist.broadcast(row, source, async_op=True) for source, row in enumerate(rows)]
+def start_sharing_rows(rows: Tensor) -> list[Any]:
+    """Each process has filled its own row, and gets the others. Returns the works to wait for."""
+    if rows.is_cpu:  # gloo's all-gather goes through a further buffer, and takes twice as long
+        return [dist.broadcast(row, source, async_op=True) for source, row in enumerate(rows)]
+    gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return [gather_into(rows.view(-1), rows[rank()], async_op=True)]
 
 
-def deal_back(own: Mapping[int, Tensor], rounds: int, device: torch.device) -> Sequence[Tensor]:
+def start_dealing_back(
+    own: Mapping[int, Tensor], rounds: int, device: torch.device
+) -> Callable[[], Tensor]:
     """Each process's number for each round, or else 0, in the order that batches are dealt in.
 
-    They stay on the device, and the host does not wait for it.
+    They stay on the device, in float64, and the host does not wait for that.
     """
-    if size() == 1:
-        return list(own.values())
-    _meet()
     sent = torch.zeros(size(), rounds, dtype=torch.float64, device=device)
     for index, number in own.items():
         sent[:, index] = number.reshape(())
+    if size() == 1:
+        return sent.flatten
+    _meet()
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent)
-    return received.T.flatten().unbind()
+    work = dist.all_to_all_single(received, sent, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return received.T.flatten()
+
+    return wait
 
 
 def broadcast(tensor: Tensor) -> None:

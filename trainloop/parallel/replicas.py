@@ -65,7 +65,7 @@ class Replicas(Parallel):
         finally:
             for _, hook in self._hooks.values():
                 hook.remove()
-            self._hooks, self._sums = {}, None
+            self._hooks, self._sums, self._layout = {}, None, ([], [])
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

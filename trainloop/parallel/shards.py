@@ -54,6 +54,8 @@ class Shards(Parallel):
         # In the pass under way, the block whose gradients are arriving, and all that have come.
         self._filling: Unit | None = None
         self._reached: set[int] = set()
+        # The rounds to come in which nothing looks at a gradient before the round has ended.
+        self._unwatched_rounds = 0
 
     # Sharding.
 
@@ -246,6 +248,7 @@ class Shards(Parallel):
     # Gradients.
 
     def begin_rounds(self, parameters: list[Tensor], count: int, may_overlap: bool) -> None:
+        self._unwatched_rounds = count if may_overlap else 0
         # No overlap, or a bucket could leave between another process's gathers.
         self._whole.begin_rounds(_whole_ones(parameters), count, may_overlap=False)
 
@@ -257,7 +260,8 @@ class Shards(Parallel):
             root.gather()
         loss.backward()
         self._send_all()
-        self._wait_for(Need.END_OF_PASS)
+        if not self._unwatched_rounds:
+            self._wait_for(Need.END_OF_PASS)
 
     def _on_gradient(self, unit: Unit, place: int) -> None:
         if (key := id(unit.shards[place])) in self._reached:
@@ -286,6 +290,7 @@ class Shards(Parallel):
         self._reached.clear()
 
     def end_round(self) -> None:
+        self._unwatched_rounds = max(0, self._unwatched_rounds - 1)
         self._send_all()
         self._wait_for(Need.NOTHING)
         self._whole.end_round()
@@ -309,8 +314,7 @@ class Shards(Parallel):
         if own := [torch.view_as_real(one) if one.is_complex() else one for one in own]:
             norms = torch._foreach_norm(own, 2, dtype=torch.float64)
             squares = torch.stack([one.to(device) for one in norms]).square().sum()
-        parts = torch.stack(list(processes.deal_back({0: squares}, 1, device)))
-        return parts.sum().sqrt().float()
+        return processes.start_dealing_back({0: squares}, 1, device)().sum().sqrt().float()
 
     # Saving.
 

@@ -111,6 +111,8 @@ class Turns:
                 break
         self._finish_sum()
         self._add_up = self._units[number].start_reduce(senders, self._is_ordered)
+        if self._units[number].device.type == "cpu":  # where a later wait saves no time
+            self._finish_sum()
         return senders
 
     def _finish_sum(self) -> None:

@@ -111,15 +111,18 @@ class Unit:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+    def __call__(self, output_tensor: Tensor, **_: Any) -> None:
+        """This process's own part is in the output already."""
         if self._before_gather:
             self._before_gather(self)
-            _gather_bytes(_bytes_of(output_tensor), _bytes_of(input_tensor))
+            _share_rows(_bytes_of(output_tensor).view(processes.size(), -1))
 
     def lend(self) -> None:
         """Take part in another process's all-gather, and drop the result."""
-        own = torch.cat([_bytes_of(one._sharded_param_data) for one in self._weights])
-        _gather_bytes(own.new_empty(processes.size() * len(own)), own)
+        own = [_bytes_of(one._sharded_param_data) for one in self._weights]
+        rows = own[0].new_empty(processes.size(), sum(map(len, own)))
+        torch.cat(own, out=rows[processes.rank()])
+        _share_rows(rows)
 
     # Gradients.
 
@@ -170,8 +173,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _gather_bytes(whole: Tensor, own: Tensor) -> None:
-    for work in processes.start_gather_into(whole, own):
+def _share_rows(rows: Tensor) -> None:
+    for work in processes.start_sharing_rows(rows):
         work.wait()
 
 

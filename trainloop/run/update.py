@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
-from functools import reduce
-from operator import add
 from typing import Any
 
 import torch
@@ -15,10 +13,10 @@ from torch.optim import Optimizer
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
 from trainloop.parallel.single import Parallel
-from trainloop.reporting.meter import Meter
 from trainloop.run import closures
 from trainloop.run.gradients import clear_gradients, gradients_of
 from trainloop.run.rollback import Rollback
+from trainloop.run.rounds import Rounds
 from trainloop.state import RunState
 from trainloop.tracking.optimizers import parameters_of
 from trainloop.tracking.parts import Parts
@@ -78,6 +76,7 @@ class Update:
         batches: list[Any],
         numbers: list[int],
         loss_weights: list[float],
+        rounds: Rounds,
         parts: Parts,
         state: RunState,
         scaler: LossScaler | None,
@@ -90,11 +89,7 @@ class Update:
         self._state, self._scaler, self._parallel = state, scaler, parallel
         # By each batch's id.
         self._loss_weights = dict(zip(map(id, batches), loss_weights, strict=True))
-        self.own_loss_weight = sum(loss_weights)
-        self._parts = parts
-        self._rounds, all_weights = _agree_on(loss_weights, state.batches_per_step)
-        self.total_loss_weight = sum(all_weights)
-        self._has_one_batch = self.total_loss_weight in all_weights
+        self.rounds, self._parts, self.own_loss_weight = rounds, parts, rounds.own_weight
         self._skip_nonfinite, self._rollback = skip_nonfinite, rollback
         # Whether fp16's scale was too large, and whether nothing of this step is to be kept.
         self.overflowed = self.is_skipped = False
@@ -117,46 +112,23 @@ class Update:
         return self._loss_weights.get(id(batch))
 
     @property
+    def total_loss_weight(self) -> float:
+        return self.rounds.total_weight
+
+    @property
     def log_weights(self) -> tuple[float, float]:
         return self.total_loss_weight, self.own_loss_weight
 
-    # The rounds of batches.
-
-    def in_rounds(
-        self, batches: list[Any], meter: Meter, may_overlap: bool, may_be_others: bool
-    ) -> Iterator[tuple[int, Any]]:
-        """This process's batches with their indices. Their gradients are summed in batch order.
-
-        `may_be_others` says that the user's code has passed the list, and may have made its own.
-        """
-        parallel, rank, count = self._parallel, processes.rank(), processes.size()
+    def in_rounds(self, batches: list[Any], may_overlap: bool) -> Iterator[tuple[int, Any]]:
+        """This process's batches with their indices. Their gradients are summed in batch order."""
         self._reopen_gradients()
-        if may_be_others:
-            self._rounds = int(max(1, *(row[0] for row in processes.exchange([len(batches)]))))
-        trained = self._parts.optimized() if parallel.exchanges_gradients else []
-        parallel.begin_rounds(trained, self._rounds, may_overlap)
-        for index in range(self._rounds):
-            if index < len(batches):
-                with meter.in_batch(index * count + rank):
-                    yield index, batches[index]
-            parallel.end_round()
+        trained = self._parts.optimized() if self._parallel.exchanges_gradients else []
+        yield from self.rounds.run(batches, trained, may_overlap)
         self._summed = {id(one): one for one in trained}
 
-    def share_of(self, loss: Tensor, weight: float) -> Tensor:
-        """What a batch adds to the update's mean loss."""
-        if weight == self.total_loss_weight:
-            return loss.detach()
-        return loss.detach().float() * (weight / self.total_loss_weight)
-
-    def mean_loss(self, shares: dict[int, Tensor], device: torch.device) -> Tensor | float:
-        """The sum of all processes' `shares`, which are by index, in the order of the batches."""
-        if not self.total_loss_weight:
-            return 0.0
-        in_order = processes.deal_back(shares, self._rounds, device)
-        # They travel in float64, which only the loss of a model in float64 may have had.
-        if processes.size() > 1 and not (self._has_one_batch and self._parts.has_float64):
-            in_order = [one.float() for one in in_order]
-        self._mean_loss = reduce(add, in_order) if in_order else 0.0
+    def mean_loss(self) -> Tensor | float:
+        """That of the rounds that have just ended."""
+        self._mean_loss = self.rounds.mean_loss()
         return self._mean_loss
 
     def closure_loss(self, optimizer: Optimizer) -> Tensor:
@@ -164,7 +136,7 @@ class Update:
         device, mean = parameters_of(optimizer)[0].device, self._mean_loss
         if mean is None:  # a custom `train_step` has run the backward passes
             own = sum(loss * (weight / self.total_loss_weight) for loss, weight in self._losses)
-            mean = sum(processes.deal_back({0: _as_tensor(own, device)}, 1, device))
+            mean = processes.start_dealing_back({0: _as_tensor(own, device)}, 1, device)().sum()
         return _as_tensor(mean, device)
 
     # Random numbers.
@@ -316,17 +288,6 @@ class Update:
             self._state.skipped_in_a_row = (
                 self._state.skipped_in_a_row + 1 if self.is_skipped else 0
             )
-
-
-def _agree_on(own_weights: list[float], batches_per_step: int) -> tuple[int, list[float]]:
-    """The number of rounds, and the weights of all batches in their order."""
-    count = processes.size()
-    if count == 1:
-        return len(own_weights), own_weights
-    padding = [0.0] * (math.ceil(batches_per_step / count) - len(own_weights))
-    rows = processes.exchange([len(own_weights), *own_weights, *padding])
-    counts, *rounds = zip(*rows, strict=True)
-    return int(max(counts)), [weight for weights in rounds for weight in weights]
 
 
 def _as_tensor(loss: Tensor | float, device: torch.device) -> Tensor:
