@@ -65,16 +65,13 @@ def fitted(target: Any, source: Any) -> tuple[Tensor, Tensor]:
 
 def spread(tensor: Tensor, device: torch.device) -> Tensor:
     """A sharded copy of a whole tensor, of which only this process's rows are read."""
-    rows = rows_of(tensor.detach(), dist.get_rank())
-    own = rows.to(device, copy=True, memory_format=torch.contiguous_format)
-    return from_part(own, tensor.shape)
-
-
-def from_part(own: Tensor, shape: torch.Size) -> Tensor:
     from torch.distributed.tensor import DTensor, Shard
 
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(own, mesh(own.device.type), [Shard(0)], shape=shape, stride=stride)
+    rows = rows_of(tensor.detach(), dist.get_rank())
+    own = rows.to(device, copy=True, memory_format=torch.contiguous_format)
+    stride = torch.empty(tensor.shape, device="meta").stride()
+    placed = mesh(own.device.type), [Shard(0)]
+    return DTensor.from_local(own, *placed, shape=tensor.shape, stride=stride)
 
 
 @cache

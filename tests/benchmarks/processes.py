@@ -34,7 +34,7 @@ from trainloop.run import opening, resume
 sys.path.insert(0, str(ROOT / "recipes"))
 from pretrain_gpt import GPT, Corpus, Passages
 
-STEPS, ROUNDS = 20, int(os.getenv("ROUNDS", 9))
+STEPS, ROUNDS = 14, 7
 # Layers, width and batch size. The large one has 38 million weights, and 453 MB of state.
 SHAPES, LARGE = ((2, 64, 32), (4, 256, 8)), (12, 512, 1)
 corpus = Corpus(None, 64)
@@ -84,14 +84,14 @@ def show(title, results, peer, unit="ms", scale=1e3):
             print(f"  {name}: {median[name] / median[peer]:.3f}x {peer}")
 
 
-def compare_steps(peer, wrap, variants):
+def compare_steps(peer, wrap, variants, shapes=SHAPES):
     def measure(loop, layers, width, batch_size):
         return loops.pace(gpt(layers, width), partial(loop, batch_size=batch_size), skip=3)
 
     contenders = (
         dict.fromkeys([peer, "control (the same again)"], partial(by_hand, wrap)) | variants
     )
-    for shape in SHAPES:
+    for shape in shapes:
         jobs = {name: partial(measure, loop, *shape) for name, loop in contenders.items()}
         show(
             "A GPT of {} layers, width {}, batch {}".format(*shape), interleave(jobs, ROUNDS), peer
@@ -104,7 +104,9 @@ def replicas():
 
 
 def shards():
-    compare_steps("FSDP2 by hand", sharded, {"trainloop": partial(ours, shard=True)})
+    compare_steps(
+        "FSDP2 by hand", sharded, {"trainloop": partial(ours, shard=True)}, [*SHAPES, (4, 768, 8)]
+    )
 
 
 def memory():

@@ -1,6 +1,6 @@
 """The reference experiment: BERT-base on 256 MRPC pairs, straight through and resumed twice.
 
-MRPC_DIR=... python tests/benchmarks/reference.py [--processes 2] [key=value ...]
+OMP_NUM_THREADS=1 MRPC_DIR=... python tests/benchmarks/reference.py [--processes 2] [key=value ...]
 """
 
 import argparse
@@ -15,11 +15,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--processes", type=int, default=1)
 parser.add_argument("changes", nargs="*")
 options = parser.parse_args()
-middle = 24 // options.processes
+middle = 12
 launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.processes}"]
 command = [sys.executable, *(launcher if options.processes > 1 else []), "-m", "trainloop"]
 command += [ROOT / "recipes/mrpc_bert.yaml", "data.train_size=256", "data.eval_size=64"]
-command += ["train.log_every_steps=1", f"train.save_every_steps={middle}", *options.changes]
+command += ["train.batches_per_step=2", "train.log_every_steps=1"]
+command += [f"train.save_every_steps={middle}", *options.changes]
 
 results = {}
 with scratch():

@@ -203,13 +203,13 @@ def _send_rows(
     return starts, received, dist.reduce_scatter(received[0], list(flat), async_op=True)
 
 
-def _add(shards_and_starts: list[tuple[Tensor, int]], row: Tensor) -> None:
+def _add(shards_and_starts: list[tuple[Any, int]], row: Tensor) -> None:
     totals, parts = [], []
     for shard, start in shards_and_starts:
         own = sharded.own_part(shard)
         part = row[start : start + own.numel()].view(own.shape)
         if shard.grad is None:
-            shard.grad = sharded.from_part(part.clone(), shard.shape)
+            shard.grad = type(shard)(part.clone(), shard._spec, requires_grad=False)
         else:
             totals.append(sharded.own_part(shard.grad))
             parts.append(part)
