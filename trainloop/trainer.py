@@ -381,12 +381,12 @@ class Trainer:
 
         An override calls `self.backward` and `self.optimizer_step`, in place of torch's own.
         """
-        loss = self.__accumulate(batches)
+        mean_loss = self.__accumulate(batches)
         self.optimizer_step()
-        return {"loss": loss}
+        return {"loss": mean_loss()}
 
-    def __accumulate(self, batches: list[Any]) -> Tensor | float:
-        """Run each batch forward and backward. Returns the mean loss over all processes."""
+    def __accumulate(self, batches: list[Any]) -> Callable[[], Tensor | float]:
+        """Run each batch forward and backward. What it returns gives the mean loss of all."""
         update = self.__current_update()
         assert self.__attempt is not None
         may_overlap = not self.__is_overridden("backward")  # which may look at the gradients
@@ -406,7 +406,7 @@ class Trainer:
                 loss = loss.float() * (update.total_loss_weight / weight)  # each counts in full
             self.backward(loss, batch)
             update.rounds.add_loss(index, loss, weight)
-        return update.mean_loss()
+        return update.start_mean_loss()
 
     def __loss_of(self, batch: Any) -> Tensor:
         with self.autocast(), self.__parallel.in_batch():

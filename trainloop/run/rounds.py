@@ -42,7 +42,7 @@ class Rounds:
         self._wait_for_weights = processes.start_exchange(own_weights + padding)
         # What each of this process's batches adds to the mean loss, by its index.
         self._shares: dict[int, Tensor] = {}
-        self._wait_for_shares: Callable[[], Tensor] | None = None
+        self._ran = 0
 
     @cached_property
     def _weights(self) -> list[float]:
@@ -64,11 +64,8 @@ class Rounds:
             if index < len(batches):
                 with self._meter.in_batch(index * size + processes.rank()):
                     yield index, batches[index]
-            if index == count - 1 and size > 1:
-                self._wait_for_shares = processes.start_dealing_back(
-                    self._shares, count, self._device
-                )
             self._parallel.end_round()
+        self._ran = count
 
     def add_loss(self, index: int, loss: Tensor, weight: float) -> None:
         share = loss.detach()
@@ -76,14 +73,15 @@ class Rounds:
             share = share.float() * (weight / self.total_weight)
         self._shares[index] = share
 
-    def mean_loss(self) -> Tensor | float:
-        """After `run`, and the same on all processes."""
-        shares = list(self._shares.values())
-        if self._wait_for_shares:
-            # They travel in float64, which only the lone batch of such a model can have had.
-            is_double = self._parts.has_float64 and self.total_weight in self._weights
-            shares = list(self._wait_for_shares().to(torch.float64 if is_double else torch.float32))
-        return reduce(add, shares) if shares and self.total_weight else 0.0
+    def start_mean_loss(self) -> Callable[[], Tensor | float]:
+        """After `run`. What it returns waits for the mean, which is the same on all processes."""
+        own = list(self._shares.values())
+        if processes.size() == 1:
+            return lambda: reduce(add, own) if own else 0.0
+        wait = processes.start_dealing_back(self._shares, self._ran, self._device)
+        # They travel in float64, which only the lone batch of such a model can have had.
+        is_double = self._parts.has_float64 and self.total_weight in self._weights
+        return lambda: reduce(add, wait().to(torch.float64 if is_double else torch.float32))
 
 
 def _rounds_for(batches: int) -> int:

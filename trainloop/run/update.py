@@ -1,7 +1,7 @@
 """From losses to one update: weighting and scaling the losses, summing gradients, and the step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
@@ -100,7 +100,7 @@ class Update:
         # Each loss since gradients were last discarded, with its weight.
         self._losses: list[tuple[Tensor | float, float]] = []
         # The mean loss on all processes, if those losses were exactly the update's batches'.
-        self._mean_loss: Tensor | float | None = None
+        self._mean_loss: Callable[[], Tensor | float] | None = None
         # By id, the parameters whose gradients are summed, or unscaled, and not yet discarded.
         self._summed: dict[int, Tensor] = {}
         self._unscaled: dict[int, Tensor] = {}
@@ -126,18 +126,19 @@ class Update:
         yield from self.rounds.run(batches, trained, may_overlap)
         self._summed = {id(one): one for one in trained}
 
-    def mean_loss(self) -> Tensor | float:
+    def start_mean_loss(self) -> Callable[[], Tensor | float]:
         """That of the rounds that have just ended."""
-        self._mean_loss = self.rounds.mean_loss()
+        self._mean_loss = self.rounds.start_mean_loss()
         return self._mean_loss
 
     def closure_loss(self, optimizer: Optimizer) -> Tensor:
         """The weighted mean of the losses since the last step, on the parameters' device."""
-        device, mean = parameters_of(optimizer)[0].device, self._mean_loss
-        if mean is None:  # a custom `train_step` has run the backward passes
-            own = sum(loss * (weight / self.total_loss_weight) for loss, weight in self._losses)
-            mean = processes.start_dealing_back({0: _as_tensor(own, device)}, 1, device)().sum()
-        return _as_tensor(mean, device)
+        device = parameters_of(optimizer)[0].device
+        if self._mean_loss:
+            return _as_tensor(self._mean_loss(), device)
+        # A custom `train_step` has run the backward passes.
+        own = sum(loss * (weight / self.total_loss_weight) for loss, weight in self._losses)
+        return processes.start_dealing_back({0: _as_tensor(own, device)}, 1, device)().sum().float()
 
     # Random numbers.
 
