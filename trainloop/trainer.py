@@ -247,7 +247,7 @@ class Trainer:
                 trial = partial(self.__trial, attempt.parts)
                 texts = attempt.tracking.tracker.baseline.code.names
                 probes.check_monitor(
-                    config, sources, self.__eval_batch, self.eval_metrics, trial, is_custom, texts
+                    config, sources, self.__eval_batch, self.__metrics_of, trial, is_custom, texts
                 )
 
     def __trial(self, parts: Parts) -> AbstractContextManager[None]:
@@ -557,6 +557,7 @@ class Trainer:
             state.rng.use("hooks", state.step, _ON_EPOCH_END)
             with attempt.tracking.watching_epoch_end():
                 self.on_epoch_end()
+                self.__parallel.release()
         self.__write_row({f"epoch/{name}": value for name, value in means.items()})
         if state.evaluated_step == state.step:
             means |= state.logged_metrics()
@@ -637,7 +638,7 @@ class Trainer:
                         # NaN, so that an override of this method runs to its end and cleans up.
                         return defaultdict(lambda: math.nan)
                     self.state.rng.use("hooks", self.state.step, _EVAL_METRICS)
-                    metrics |= scores.as_numbers(self.eval_metrics(outputs), prefix)
+                    metrics |= scores.as_numbers(self.__metrics_of(outputs), prefix)
             return metrics
 
     def __loading(self) -> AbstractContextManager[None]:
@@ -673,6 +674,12 @@ class Trainer:
     def __eval_batch(self, batch: Any) -> Mapping[str, Any]:
         with self.autocast(), self.__parallel.in_batch():
             return _checked("eval_step", self.eval_step(to_device(batch, self.device)), Mapping)
+
+    def __metrics_of(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
+        try:
+            return self.eval_metrics(outputs)
+        finally:
+            self.__parallel.release()
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Values for one batch, by default its loss. It runs in eval mode, without gradients.
@@ -723,6 +730,7 @@ class Trainer:
             with state.rng.preserved():
                 state.rng.use("hooks", state.step, _ON_LOG)
                 self.on_log(row)
+                self.__parallel.release()
 
     # Small helpers.
 

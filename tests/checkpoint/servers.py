@@ -31,21 +31,21 @@ def free_port():
 
 
 @contextlib.contextmanager
-def minio(folder):
+def minio(folder, host="127.0.0.1"):
     """Gives its port. It has one bucket, called `bucket`."""
     port = free_port()
     Path(folder, "data/bucket").mkdir(parents=True)
     options = {"ROOT_USER": "dummy", "ROOT_PASSWORD": KEY}
     options |= dict.fromkeys(["UPDATE", "BROWSER", "CALLHOME_ENABLE"], "off")
     command = [MINIO, "server", "--quiet", "--certs-dir", f"{folder}/certs"]
-    command += ["--address", f"127.0.0.1:{port}", f"{folder}/data"]
+    command += ["--address", f"{host}:{port}", f"{folder}/data"]
     variables = os.environ | {f"MINIO_{name}": value for name, value in options.items()}
     server = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         for _ in range(300):
             with contextlib.suppress(OSError):
-                direct.open(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=1).close()
+                direct.open(f"http://{host}:{port}/minio/health/cluster", timeout=1).close()
                 break
             time.sleep(0.1)
         yield port

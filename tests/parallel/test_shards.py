@@ -22,6 +22,7 @@ from tests.parallel.models import Stack, make
 from tests.parallel.test_same_bits import Moody, end_of
 from tests.run.test_optimizers import OPTIMIZERS
 from tests.support import Augmented, rows, subclass
+from tests.test_recipes import shortened, trainer_for
 from trainloop import (
     SaveError,
     SeededLoader,
@@ -186,6 +187,21 @@ def test_a_custom_step_with_uneven_passes():
 
     options = {"kind": Alternating, "model": lambda: Stack(0), "drop_last": True}
     assert end_of(2, "two", shard=True, **options)[0] == make(**options).fit().digest
+
+
+@pytest.mark.parametrize("name", ["gan", "pretrain_gpt"])
+def test_the_recipes_need_no_change(name):
+    changed = shortened(name, None)
+
+    def end(*changes):
+        own = [*changed, "train.clip_grad_norm=null", "train.batches_per_step=2"]
+        trainer = trainer_for(
+            name, *own, "loader.drop_last=true", "train.checkpoint_dir=null", *changes
+        )
+        return trainer.fit().metrics, trainer.state.step
+
+    whole, found = (on(2, partial(end, f"train.shard={shard}"))[0] for shard in (False, True))
+    assert found == (pytest.approx(whole[0], rel=1e-4), whole[1])
 
 
 def test_one_process_may_call_the_model_alone():

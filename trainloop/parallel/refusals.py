@@ -77,8 +77,8 @@ def refuse_gradient(path: str, *_: object) -> NoReturn:
 
 def refuse_edit(path: str) -> NoReturn:
     raise UsageError(
-        f"{path} is changed during a forward pass, and under train.shard that changes only a "
-        "copy. Change it in train_step, after the optimizer's step."
+        f"{path} is changed during a forward pass, or after a call of a single layer, and under "
+        "train.shard that changes only a copy. Change it just after the optimizer's step."
     )
 
 

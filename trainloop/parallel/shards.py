@@ -164,10 +164,12 @@ class Shards(Parallel):
         if self._is_in_step and root not in self._called:
             self._called.append(root)
 
-    def _leave_root(self, root: Unit, *_: object) -> None:
+    def _leave_root(self, root: Unit, layer: nn.Module, *_: object) -> None:
+        """After a single layer it stays, since the method that has called that may read more."""
         self._depth -= 1
-        if self._depth == 0 and not (self._is_in_step and torch.is_grad_enabled()):
-            self.release()
+        may_run_backward = self._is_in_step and torch.is_grad_enabled()
+        if self._depth == 0 and layer is root.module and not may_run_backward:
+            self._release_roots()
 
     def _enter_block(self, block: Unit, *_: object) -> None:
         if self._is_in_step and torch.is_autocast_enabled(block.device.type):
@@ -184,14 +186,19 @@ class Shards(Parallel):
             return tree_map_only(Tensor, lambda one: one.clone() if one._is_view() else one, output)
         return None
 
-    def _check_for_edits(self, unit: Unit) -> None:
-        if self._is_in_step and self._steps_to_check and (place := unit.edited_place()) is not None:
+    def _check_for_edits(self, unit: Unit, always: bool = False) -> None:
+        """It makes the host wait for the device, so most steps go without."""
+        is_due = always or (self._is_in_step and self._steps_to_check)
+        if is_due and (place := unit.edited_place()) is not None:
             refusals.refuse_edit(self._names[id(unit.shards[place])])
 
     def release(self) -> None:
+        self._release_roots(always_check=True)
+
+    def _release_roots(self, always_check: bool = False) -> None:
         for root in self._roots:
             if root.is_gathered:
-                self._check_for_edits(root)
+                self._check_for_edits(root, always_check)
                 root.release()
 
     @contextmanager
@@ -227,7 +234,7 @@ class Shards(Parallel):
             self._is_in_step = True
             try:
                 yield
-                self.release()
+                self._release_roots()
             finally:
                 self._is_in_step, self._called = False, []
                 self._steps_to_check = max(0, self._steps_to_check - 1)
@@ -240,7 +247,7 @@ class Shards(Parallel):
                 self._enter_root(root)
             yield
             for root in self._roots[:1]:
-                self._leave_root(root)
+                self._leave_root(root, root.module)
 
     def in_optimizer(self) -> AbstractContextManager[None]:
         return implicit_replication()  # so that one call can take whole tensors and shards
@@ -282,7 +289,7 @@ class Shards(Parallel):
             self._wait_for(Need.SUM, unit)
 
     def _send_all(self) -> None:
-        self.release()
+        self._release_roots()
         for unit in self._units:
             unit.is_due = bool(unit.arrived)
         for unit in reversed(self._units):

@@ -98,7 +98,7 @@ class Parallel:
         return torch.linalg.vector_norm(torch.stack(norms))
 
     def release(self) -> None:
-        """Put the shards back in the place of any gathered weights."""
+        """After a hook of the user's, put the shards back in the place of any gathered weights."""
 
     def gather_state(self, state: Any) -> list[Any]:
         """Each process's captured state, in rank order."""
