@@ -38,19 +38,20 @@ def language_model(name: str, lora_rank: int | None, recompute: bool) -> Any:
 
 def documents(path: str, field: str) -> Iterator[str]:
     """A text file is one document, and a JSON Lines file has one on each line."""
+    if path.lower().endswith((".gz", ".zst", ".zip", ".parquet")):
+        raise UsageError(f"{path} is not a text or JSON Lines file. Unpack or convert it first.")
     if not path.lower().endswith((".jsonl", ".ndjson", ".json")):
         yield read_text(path)
         return
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             text = json.loads(line)[field] if line.strip() else ""
-        except (ValueError, LookupError, TypeError):
-            text = None
-        if not isinstance(text, str):
+            text.encode()  # which only a text allows, and none with half of a surrogate pair
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise UsageError(
-                f'{path}, line {number}: this is no JSON object with a text in "{field}". '
+                f'{path}, line {number}: this is no JSON object with a valid text in "{field}". '
                 "Put one object on each line, and name its text in the source's `field`."
-            )
+            ) from None
         yield text
 
 
@@ -132,18 +133,20 @@ class Mix(IterableDataset):
         self.taken = dict(state)
 
 
+def is_source(options: Any) -> bool:
+    if not isinstance(options, dict) or options.keys() - {"weight", "field"} != {"path"}:
+        return False
+    weight = options.get("weight", 1)
+    return isinstance(weight, int | float) and 0 <= weight < float("inf")
+
+
 def loader(
     split: str, sources: dict[str, Any], tokenizer: str, context: int, batch_size: int
 ) -> SeededLoader:
     encoder = AutoTokenizer.from_pretrained(tokenizer)
-    for name, options in (sources := {k: v for k, v in sources.items() if v is not None}).items():
-        is_known = isinstance(options, dict) and {"path"} <= {*options} <= {
-            "path",
-            "weight",
-            "field",
-        }
-        weight = options.get("weight", 1) if is_known else None
-        if not isinstance(weight, int | float) or not 0 <= weight < float("inf"):
+    sources = {name: options for name, options in sources.items() if options is not None}
+    for name, options in sources.items():
+        if not is_source(options):
             raise UsageError(f"data.sources.{name} takes a path, a weight of 0 or more and a field")
     found = [Source(encoder, context, **options) for options in sources.values()]
     if not any(one.weight for one in found):

@@ -12,6 +12,8 @@ from torch import Tensor
 
 # On a tensor of a checkpoint, this attribute says that it was sharded when it was saved.
 _WAS_SHARDED = "_trainloop_was_sharded"
+# On the parameter that stands in for a shard during a pass, this attribute is that shard.
+_SHARD = "_trainloop_shard"
 
 
 def is_sharded(value: Any) -> bool:
@@ -80,6 +82,15 @@ def mesh(device_type: str) -> Any:
 
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, device_type)
+
+
+def mark_as_gathered(gathered: Tensor, shard: Tensor) -> None:
+    setattr(gathered, _SHARD, shard)
+
+
+def shard_of(parameter: Tensor) -> Tensor:
+    """A layer may keep a gathered parameter, as an LSTM does, whose memory is then freed."""
+    return vars(parameter).get(_SHARD, parameter)
 
 
 def mark_as_saved_sharded(tensor: Tensor) -> None:

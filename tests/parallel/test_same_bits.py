@@ -48,7 +48,7 @@ class Logging(Trainer):
         super().optimizer_step()
 
     def on_epoch_end(self):
-        self.log(bias=self.model.head.bias.full_tensor().sum() if self.config.shard else 0)
+        self.log(bias=self.model.head.bias.sum())
 
 
 @both_ways

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import pytorch_optimizer
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -98,10 +99,19 @@ def with_groups(model):
     return torch.optim.Adagrad([{"params": weights[:3], "lr": 0.1}, {"params": weights[3:]}])
 
 
+def looking_ahead(weights):
+    return pytorch_optimizer.Lookahead(torch.optim.AdamW(weights), k=2)
+
+
 @pytest.mark.parametrize(
     "optimizer",
-    [with_groups, partial(torch.optim.AdamW, foreach=True), OPTIMIZERS["schedule-free"]],
-    ids=["built with state", "foreach", "schedule-free"],
+    [
+        with_groups,
+        partial(torch.optim.AdamW, foreach=True),
+        OPTIMIZERS["schedule-free"],
+        looking_ahead,
+    ],
+    ids=["built with state", "foreach", "schedule-free", "a wrapper"],
 )
 def test_optimizers(optimizer):
     class Scaled(Stack):
@@ -125,6 +135,89 @@ def test_freezing_unfreezing_and_hooks_on_weights():
 
     assert_like_a_whole_run(kind=subclass(start, epoch_end=epoch_end), save_frozen=False)
     assert "blocks.0.up.weight" not in load_file("moved/step_2/model.safetensors")
+
+
+def before_stepping(edit):
+    class Editing(Trainer):
+        def optimizer_step(self):
+            with torch.no_grad():
+                edit(self.model.blocks[0].up.weight)
+            super().optimizer_step()
+
+    return Editing
+
+
+EDITS = {
+    "a number": lambda weight: weight.grad.div_(1 + weight.grad.norm().item()),
+    "torch's clipping": lambda weight: nn.utils.clip_grad_norm_([weight], 0.01),
+    "noise": lambda weight: weight.grad.add_(torch.randn_like(weight)),
+    "a new start": nn.init.xavier_uniform_,
+    "rows": lambda weight: weight.grad.__setitem__(slice(9), 0),
+    "a mask": lambda weight: weight.mul_(torch.arange(13)[:, None] % 2),
+    "data": lambda weight: setattr(weight, "data", weight.data.clamp(-0.2, 0.2)),
+    "a gradient's data": lambda weight: setattr(weight.grad, "data", weight.grad.sign()),
+    "columns": lambda weight: weight.copy_(F.normalize(weight, dim=0)),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_arithmetic_on_shards_is_that_on_whole_weights(name):
+    options = {"kind": before_stepping(EDITS[name]), "max_steps": 3, "checkpoint_dir": None}
+    digests = on(2, lambda: sharding(**options).fit().digest)
+    assert digests[0] == make(**options).fit().digest
+
+
+def test_a_pickled_weight_is_whole():
+    def save(self):
+        torch.save(self.model.state_dict(), f"{rank()}.pt")
+
+    end_of(2, "ckpt", shard=True, epochs=1, kind=subclass(epoch_end=save))
+    torch.testing.assert_close(dict(torch.load("1.pt")), load_file("ckpt/latest/model.safetensors"))
+
+
+class Adversarial(Trainer):
+    """With a gradient penalty, and with the critic frozen and cleared around its calls."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.critic = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 1))
+        self.judge = nn.Linear(3, 1)
+        self.other = torch.optim.SGD([*self.critic.parameters(), *self.judge.parameters()], 0.1)
+
+    def train_step(self, batches):
+        fake = self.model(batches[0][0])
+        self.judge.requires_grad_(False)
+        score = self.judge(fake)
+        self.judge.requires_grad_(True)
+        self.backward((score * self.judge(fake) + self.critic(fake)).mean())
+        self.optimizer_step()
+        fake = fake.detach().requires_grad_()
+        score = (self.critic(fake) + self.judge(fake)).sum()
+        (slope,) = torch.autograd.grad(score, fake, create_graph=True)
+        self.judge.zero_grad()
+        self.backward(score + slope.square().sum())
+        self.optimizer_step(self.other)
+
+
+def test_a_gradient_penalty_and_a_critic_that_is_frozen_and_cleared():
+    options = {"kind": Adversarial, "batches_per_step": 2, "max_steps": 3, "drop_last": True}
+    end_of(2, "whole", **options), end_of(2, "sharded", shard=True, **options)
+    found = [load_file(f"{one}/latest/state.safetensors") for one in ("whole", "sharded")]
+    torch.testing.assert_close(*found)
+
+
+def test_a_layer_that_keeps_its_weights_in_a_list():
+    class Recurrent(Stack):
+        def __init__(self):
+            super().__init__()
+            self.memory = nn.LSTM(4, 4)
+
+        def forward(self, x):
+            return super().forward(self.memory(x)[0])
+
+    end_of(2, "moved", shard=True, model=Recurrent, stop_at_step=2)
+    ends = [end_of(1, one, shard=True, model=Recurrent) for one in ("moved", "straight")]
+    assert ends[0] == ends[1] and not Path("moved/latest/state.safetensors").exists()
 
 
 def test_skipped_steps():
@@ -166,7 +259,7 @@ class Generating(Trainer):
 @pytest.mark.parametrize("lora", [False, True])
 def test_transformers(lora):
     llama(lora)  # so that no fork has to import it
-    options = {"model": partial(llama, lora), "loader": sentences, "eval_loader": sentences(7)}
+    options = {"model": partial(llama, lora), "loader": sentences, "eval_loader": sentences(5)}
     assert_like_a_whole_run(kind=Generating, loss_fn=None, save_frozen=False, **options)
     evaluations = [[row for row in rows(one) if "eval/last" in row] for one in ("whole", "moved")]
     assert evaluations[0] == evaluations[1] and evaluations[0][0]["eval/layers"] == 3
@@ -359,17 +452,14 @@ class Peeking(Stack):
         return super().forward(x) + F.linear(self.first(x), self.blocks[0].up.weight)[:, :3]
 
 
-def penalised(how):
-    class Penalised(Trainer):
-        def compute_loss(self, batch):
-            return super().compute_loss(batch) + how(self.model.blocks[0].up.weight.square().sum())
-
-    return Penalised
+class Penalised(Trainer):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) + self.model.blocks[1].up.weight.square().sum()
 
 
 class Watching(Trainer):
     def on_log(self, values):
-        print(self.model.head.weight.norm().full_tensor())
+        print(self.model.head.weight.norm())
 
 
 def hooked():
@@ -391,13 +481,11 @@ REFUSALS = {
     "lazy module": {"model": lambda: nn.LazyLinear(3)},
     "model.head.bias has a hook": {"model": hooked},
     "model.head.weight is changed during a forward": {"model": Editing},
-    "test_shards.py, line .* cannot compute with a sharded": {"model": Peeking},
-    "loss is computed from sharded": {"kind": penalised(lambda one: one)},
-    "the shard of model.blocks.0.up.weight": {
-        "kind": penalised(lambda one: one.full_tensor()),
-        "batches_per_step": 2,
-    },
-    "process 0 computes with sharded weights": {"kind": Watching},
+    "the shard of model.blocks.0.up.weight": {"model": Peeking, "batches_per_step": 2},
+    "the shard of model.blocks.1.up.weight": {"kind": Penalised, "batches_per_step": 2},
+    "process 0 needs the whole": {"kind": Watching},
+    "a slice or a flat view": {"kind": before_stepping(lambda weight: weight.grad[:2].zero_())},
+    "test_shards.py, line .* cannot compute": {"kind": before_stepping(lambda w: w.grad.unique())},
     "cannot be copied": {"kind": subclass(epoch_end=lambda self: copy.deepcopy(self.model))},
 }
 

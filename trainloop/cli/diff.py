@@ -8,6 +8,7 @@ from trainloop.checkpoint import places
 from trainloop.checkpoint.folder import Checkpoint
 
 _ROWS_SHOWN = 40
+_ELEMENTS_AT_ONCE = 2**22
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -88,9 +89,12 @@ def _describe(old: Any, new: Any) -> str:
     if (old.dtype, old.shape) != (new.dtype, new.shape):
         return f"{old.dtype}{list(old.shape)} -> {new.dtype}{list(new.shape)}"
     wide = torch.complex128 if old.is_complex() else torch.float64
-    old, new = old.to_dense().to(wide), new.to_dense().to(wide)
     if old.numel() == 1:
-        return f"{old.item()} -> {new.item()}"
-    return (
-        f"{int((old != new).sum())} of {old.numel()} values, by up to {(old - new).abs().max():.3g}"
-    )
+        return f"{old.to_dense().to(wide).item()} -> {new.to_dense().to(wide).item()}"
+    count, gaps = 0, []
+    pieces = (one.to_dense().reshape(-1).split(_ELEMENTS_AT_ONCE) for one in (old, new))
+    for first, second in zip(*pieces, strict=True):
+        first, second = first.to(wide), second.to(wide)
+        count += int((first != second).sum())
+        gaps.append((first - second).abs().max())
+    return f"{count} of {old.numel()} values, by up to {torch.stack(gaps).max():.3g}"

@@ -29,7 +29,7 @@ _size = 0
 # Whether the processes have left their last `sharing_failure` together, and with no error.
 _are_in_step = False
 # See `meet_with`.
-_meeting: Callable[[], None] | None = None
+_meeting: Callable[[bool], None] | None = None
 
 
 def rank() -> int:
@@ -81,7 +81,7 @@ def _start_group(store: dist.Store, own_rank: int, count: int) -> None:
 
 def new_host_group() -> Any:
     """Each thread needs its own, or their messages would mix."""
-    _meet()
+    meet()
     return dist.new_group(backend="gloo", timeout=_users_timeout())
 
 
@@ -97,7 +97,7 @@ def _leave() -> None:
     is_clean = _are_in_step and not hasattr(sys, "last_value")  # which an uncaught error sets
     if is_clean and dist.is_initialized():
         with suppress(RuntimeError):  # another process may have failed since
-            _meet()
+            meet()
     _host_group = None
     gc.collect()  # a group that is still referenced at exit can abort the process
     if not dist.is_initialized():
@@ -109,15 +109,15 @@ def _leave() -> None:
         dist.distributed_c10d._abort_process_group()
 
 
-def meet_with(wait: Callable[[], None] | None) -> None:
+def meet_with(wait: Callable[[bool], None] | None) -> None:
     """Call `wait` before each message. A sharded process may need this one's rows to get there."""
     global _meeting
     _meeting = wait
 
 
-def _meet() -> None:
+def meet(is_in_users_code: bool = False) -> None:
     if _meeting:
-        _meeting()
+        _meeting(is_in_users_code)
 
 
 def exchange(values: Sequence[float]) -> Sequence[Sequence[float]]:
@@ -129,7 +129,7 @@ def start_exchange(values: Sequence[float]) -> Callable[[], Sequence[Sequence[fl
     """Like `exchange`, but it returns at once, with a function that waits for the result."""
     if size() == 1:
         return lambda: [values]
-    _meet()
+    meet()
     return start_exchange_now(values)
 
 
@@ -172,7 +172,7 @@ def start_dealing_back(
         sent[:, index] = number.reshape(())
     if size() == 1:
         return sent.flatten
-    _meet()
+    meet()
     received = torch.empty_like(sent)
     work = dist.all_to_all_single(received, sent, async_op=True)
 
@@ -185,7 +185,7 @@ def start_dealing_back(
 
 def broadcast(tensor: Tensor) -> None:
     """Fill it with the main process's."""
-    _meet()
+    meet()
     dist.broadcast(tensor, 0, group=_host_group if tensor.is_cpu else None)
 
 
@@ -193,7 +193,7 @@ def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if size() == 1:
         return [value]
-    _meet()
+    meet()
     return gather_in(_host_group, value)
 
 

@@ -8,7 +8,6 @@ from typing import NoReturn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainloop import sharded
 from trainloop.errors import UsageError, suggest
 from trainloop.parallel.choosing import class_names_of
 
@@ -25,7 +24,8 @@ def refuse_sharded(name: str, module: nn.Module) -> None:
     if found := kinds & _SHARDED_KINDS:
         raise UsageError(
             f"{name} is sharded already ({found.pop()}), and a checkpoint would hold only a part "
-            "of it. Build it whole, and set train.shard=true."
+            "of it. Build it whole and set train.shard=true. To go on from an earlier sharded run, "
+            "fill a new model with load_weights."
         )
 
 
@@ -65,11 +65,6 @@ def check_weights(name: str, module: nn.Module) -> None:
             refuse_edit(f"{path}.weight")
 
 
-def check_loss(loss: Tensor) -> None:
-    if sharded.is_sharded(loss):
-        raise UsageError(f"the loss is computed from sharded weights. {_READ_INSIDE}")
-
-
 def refuse_gradient(path: str, *_: object) -> NoReturn:
     """Each process would add only its own batch's share to its own rows."""
     raise UsageError(f"the loss is computed from the shard of {path}. {_READ_INSIDE}")
@@ -105,11 +100,11 @@ def explaining_errors() -> Iterator[None]:
             remedy = "Use an optimizer that works element by element, such as AdamW."
         else:
             remedy = f"{_READ_INSIDE} In a hook, `weight.full_tensor()` gives a whole copy."
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UsageError(
             f"under train.shard, {place} cannot compute with a sharded tensor ({cause}). {remedy}"
         ) from error
 
 
 def _is_plumbing(path: str) -> bool:
-    return "/torch/" in path and "/torch/optim/" not in path
+    return "/trainloop/parallel/" in path or ("/torch/" in path and "/torch/optim/" not in path)

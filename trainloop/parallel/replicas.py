@@ -1,5 +1,6 @@
 """A whole copy of the model on each process."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -34,6 +35,8 @@ class Replicas(Parallel):
         self._may_overlap = True
         self._sums: Sums | None = None
         self._is_overlapping = False
+        # With a layer that is kept on the CPU, autograd calls hooks from two threads.
+        self._one_at_a_time = threading.Lock()
         # By a parameter's id, the node that accumulates its gradient, and our hook on that.
         self._hooks: dict[int, tuple[Any, Any]] = {}
         # By id, whether any update has given the parameter a dense gradient.
@@ -99,7 +102,8 @@ class Replicas(Parallel):
 
     def _hear(self, parameter: Tensor, *_: object) -> None:
         if self._sums and self._is_overlapping:
-            self._sums.take(parameter)
+            with self._one_at_a_time:
+                self._sums.take(parameter)
 
     def end_round(self) -> None:
         if (sums := self._sums) is None:

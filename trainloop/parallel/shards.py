@@ -4,21 +4,21 @@ import io
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainloop import sharded
-from trainloop.parallel import casts, choosing, processes, refusals
+from trainloop.parallel import arithmetic, processes, refusals, saved_weights
 from trainloop.parallel.replicas import Replicas
 from trainloop.parallel.single import Parallel
-from trainloop.parallel.turns import Need, Turns, before_torchs_collectives
+from trainloop.parallel.splitting import Split, split
+from trainloop.parallel.turns import Need, Turns, guard_collectives
 from trainloop.parallel.unit import Unit
 
 # In so many of an attempt's first steps, gathered weights are checked for edits.
@@ -46,11 +46,9 @@ class Shards(Parallel):
         self._names: dict[int, str] = {}
         # Held, since a hook lasts only as long as its node.
         self._accumulators: list[Any] = []
-        # How many calls of layers, and of the user's code for a batch, are under way.
-        self._depth = 0
+        # By the storage of each gathered weight.
+        self._holders: dict[int, Unit] = {}
         self._is_in_step, self._steps_to_check = False, 0
-        # The roots that this step has called with gradients, which a backward pass may need.
-        self._called: list[Unit] = []
         # In the pass under way, the block whose gradients are arriving, and all that have come.
         self._filling: Unit | None = None
         self._reached: set[int] = set()
@@ -77,77 +75,50 @@ class Shards(Parallel):
         self, modules: Mapping[str, nn.Module], device: torch.device
     ) -> dict[int, tuple[Tensor, Tensor]]:
         refusals.check_class_names(self._class_names, modules.values())
-        # By id, each weight as it was and as it is.
         replaced: dict[int, tuple[Tensor, Tensor]] = {}
         for name, module in modules.items():
             # One that shares weights with an earlier module, as a wrapper does, stays whole.
             is_taken = any(id(one) in replaced for one in module.parameters())
             if list(module.parameters()) and not (is_taken or self._holds_shards(module)):
-                replaced |= self._shard_module(name, module, device)
+                self._adopt(parts := split(name, module, self._class_names, device))
+                replaced |= {id(old): (old, new) for old, new in parts.weights.values()}
         if self._units:
             self._turns = Turns(self._units, self._is_ordered)
+            processes.meet_with(self._turns.meet)
+            guard_collectives()
+            arithmetic.install()
         return replaced
 
-    def _shard_module(
-        self, name: str, module: nn.Module, device: torch.device
-    ) -> dict[int, tuple[Tensor, Tensor]]:
-        refusals.check_weights(name, module)
-        module = getattr(module, "_orig_mod", module)
-        before, whole = dict(module.named_parameters(prefix=name)), choosing.left_whole(module)
-        for weight in before.values():
-            if weight not in whole:
-                weight.data = weight.data.contiguous()
-        paths = {id(layer): path for path, layer in module.named_modules(prefix=name)}
-        blocks = choosing.choose_blocks(module, self._class_names)
-        units = [self._unit_of(paths[id(one)], one, device, whole) for one in blocks]
-        if type(module).forward is nn.Module.forward:  # such as a ModuleDict, which FSDP2 refuses
-            module = nn.Sequential(module)
-        root = self._unit_of(name, module, device, whole, is_root=True)
-        for unit in (root, *units):
-            unit.connect(self._before_gather, self._on_gradient)
-        self._units += [root, *units]
+    def _adopt(self, parts: Split) -> None:
+        root, units = parts.root, [parts.root, *parts.blocks]
         self._roots.append(root)
-        if not blocks:
-            self.without_blocks.append(name)
-
-        for layer in choosing.layers_outside(module, set(map(id, blocks))):
-            if layer is module or layer._parameters:
-                layer.register_forward_pre_hook(_Hook(self._enter_root, root), prepend=True)
-                layer.register_forward_hook(_Hook(self._leave_root, root), always_call=True)
+        self._units += units
+        if not parts.blocks:
+            self.without_blocks.append(root.name)
+        for layer in parts.root_layers:
+            layer.register_forward_pre_hook(_Hook(self._enter_root, root), prepend=True)
+            layer.register_forward_hook(_Hook(self._leave_root, root), always_call=True)
+        for block in parts.blocks:
+            block.module.register_forward_pre_hook(_Hook(self._enter_block, block), prepend=True)
+            block.module.register_forward_hook(_Hook(self._leave_block, block), prepend=True)
+        self._names |= {id(shard): path for path, (_, shard) in parts.weights.items()}
+        originals = {id(shard): old for old, shard in parts.weights.values()}
         for unit in units:
-            leave = _Hook(self._leave_block, unit)
-            unit.module.register_forward_pre_hook(_Hook(self._enter_block, unit))
-            unit.module.register_forward_hook(leave, prepend=True, always_call=True)
-        unit_of = {id(shard): unit for unit in (root, *units) for shard in unit.shards}
-        pairs = zip(before.items(), module.parameters(), strict=True)
-        changed = [(path, old, new) for (path, old), new in pairs if new is not old]
-        for path, old, new in changed:
-            self._take_over(path, old, new, unit_of[id(new)])
-        return {id(old): (old, new) for _, old, new in changed}
+            unit.before_gather, unit.on_gradient = self._before_gather, self._on_gradient
+            for shard, gathered in zip(unit.shards, unit.gathered, strict=True):
+                arithmetic.owners[id(shard)] = unit
+                self._holders[gathered.untyped_storage()._cdata] = unit
+                self._take_over(originals[id(shard)], shard, gathered)
 
-    def _unit_of(
-        self, name: str, module: nn.Module, device: torch.device, whole: Any, is_root: bool = False
-    ) -> Unit:
-        weights = [(one, one.data) for one in module.parameters() if type(one) is nn.Parameter]
-        unit = Unit(name, module, device, whole, is_root)
-        for (
-            weight,
-            data,
-        ) in weights:  # FSDP2 has moved each to the device, and they would stay there
-            weight.data = data
-        return unit
-
-    def _take_over(self, path: str, old: Tensor, shard: Tensor, unit: Unit) -> None:
-        """Give the shard what the user has put on the weight."""
-        self._names[id(shard)] = path
+    def _take_over(self, old: Tensor, shard: Tensor, gathered: Tensor) -> None:
+        """Give them what the user has put on the weight."""
         vars(shard).update(vars(old))
-        gathered = unit.gathered_for(shard)
         vars(gathered).update(vars(old))
         for hook in (old._backward_hooks or {}).values():
             gathered.register_hook(hook)
         if shard.requires_grad:
             self._accumulators.append(node := get_gradient_edge(shard).node)
-            node.register_prehook(partial(refusals.refuse_gradient, path))
+            node.register_prehook(partial(refusals.refuse_gradient, self._names[id(shard)]))
 
     # Gathering and releasing.
 
@@ -159,32 +130,36 @@ class Shards(Parallel):
         self._wait_for(Need.WEIGHTS, unit)
 
     def _enter_root(self, root: Unit, *_: object) -> None:
-        self._depth += 1
+        root.depth += 1
         root.gather()
-        if self._is_in_step and root not in self._called:
-            self._called.append(root)
+        self._enter_block(root)
 
     def _leave_root(self, root: Unit, layer: nn.Module, *_: object) -> None:
         """After a single layer it stays, since the method that has called that may read more."""
-        self._depth -= 1
-        may_run_backward = self._is_in_step and torch.is_grad_enabled()
-        if self._depth == 0 and layer is root.module and not may_run_backward:
-            self._release_roots()
+        root.depth -= 1
+        is_needed_next = self._unwatched_rounds and torch.is_grad_enabled()
+        if root.depth == 0 and layer is root.module and not is_needed_next:
+            self._check_for_edits(root)
+            root.release()
 
     def _enter_block(self, block: Unit, *_: object) -> None:
-        if self._is_in_step and torch.is_autocast_enabled(block.device.type):
-            block.while_running.enter_context(casts.remade_for_backward(block.is_gathered_weight))
-            block.while_running.callback(torch.clear_autocast_cache)
+        if self._is_in_step and not block.is_due:
+            block.is_due = any(one.requires_grad for one in block.shards)
 
     def _leave_block(self, block: Unit, module: nn.Module, inputs: Any, output: Any) -> Any:
-        block.while_running.close()
         self._check_for_edits(block)
-        block.is_due = self._is_in_step and any(one.requires_grad for one in block.shards)
-        # A view may be of the weights, which are about to be freed. And an edit to one in place
-        # would drop the hook by which FSDP2 gathers them again for the backward pass.
-        if any(isinstance(one, Tensor) and one._is_view() for one in tree_leaves(output)):
-            return tree_map_only(Tensor, lambda one: one.clone() if one._is_view() else one, output)
+        torch.clear_autocast_cache()  # which would keep a copy of each weight
+
+        def detached_from_weights(tensor: Tensor) -> Tensor:
+            return tensor.clone() if self._is_of_weights(tensor) else tensor
+
+        # They are about to be freed, and a table of positions may return a slice of its own.
+        if any(isinstance(one, Tensor) and self._is_of_weights(one) for one in tree_leaves(output)):
+            return tree_map_only(Tensor, detached_from_weights, output)
         return None
+
+    def _is_of_weights(self, tensor: Tensor) -> bool:
+        return saved_weights.holder_of(tensor, self._holders) is not None
 
     def _check_for_edits(self, unit: Unit, always: bool = False) -> None:
         """It makes the host wait for the device, so most steps go without."""
@@ -193,64 +168,60 @@ class Shards(Parallel):
             refusals.refuse_edit(self._names[id(unit.shards[place])])
 
     def release(self) -> None:
-        self._release_roots(always_check=True)
+        self._release_all(always_check=True)
+        arithmetic.check_views()
 
-    def _release_roots(self, always_check: bool = False) -> None:
-        for root in self._roots:
-            if root.is_gathered:
-                self._check_for_edits(root, always_check)
-                root.release()
+    def _release_all(self, always_check: bool = False) -> None:
+        for unit in self._units:
+            if unit.is_gathered:
+                self._check_for_edits(unit, always_check)
+                unit.release()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         self._steps_to_check = _STEPS_CHECKED
-        with (
-            self._whole.running(),
-            self._releasing_on_error(),
-            refusals.explaining_errors(),
-            before_torchs_collectives(partial(self._wait_for, Need.SAME_LINE)),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-            processes.meet_with(partial(self._wait_for, Need.NOTHING))
-            yield
+        with self._whole.running(), self._releasing_on_error(), refusals.explaining_errors():
+            processes.meet_with(self._turns.meet if self._turns else None)
+            with warnings.catch_warnings():  # `saved_weights` makes a view safe
+                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+                yield
         self.release()
 
     @contextmanager
     def _releasing_on_error(self) -> Iterator[None]:
-        depth = self._depth
         try:
             yield
         except BaseException:
-            self._depth, self._filling = depth, None
+            self._filling = None
             for unit in self._units:
                 unit.release()
-                unit.arrived, unit.is_due = {}, False
+                unit.arrived, unit.is_due, unit.depth = {}, False, 0
             raise
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        with self._whole.in_step():
+        with self._whole.in_step(), saved_weights.gathered_on_demand(self._holders):
             self._is_in_step = True
             try:
                 yield
-                self._release_roots()
+                self._release_all()
+                arithmetic.check_views()
             finally:
-                self._is_in_step, self._called = False, []
+                self._is_in_step, self._unwatched_rounds = False, 0
                 self._steps_to_check = max(0, self._steps_to_check - 1)
 
     @contextmanager
     def in_batch(self) -> Iterator[None]:
         """The model's root is gathered at once, since a loss may read a weight before any call."""
-        with self._releasing_on_error():
-            for root in self._roots[:1]:
-                self._enter_root(root)
+        if not self._roots:
             yield
-            for root in self._roots[:1]:
-                self._leave_root(root, root.module)
-
-    def in_optimizer(self) -> AbstractContextManager[None]:
-        return implicit_replication()  # so that one call can take whole tensors and shards
+            return
+        with self._releasing_on_error():
+            self._enter_root(root := self._roots[0])
+            yield
+            self._leave_root(root, root.module)
+            if not torch.is_grad_enabled():
+                self._release_all()
 
     # Gradients.
 
@@ -260,11 +231,6 @@ class Shards(Parallel):
         self._whole.begin_rounds(_whole_ones(parameters), count, may_overlap=False)
 
     def backward(self, loss: Tensor) -> None:
-        refusals.check_loss(loss)
-        for root in self._called:
-            self._check_for_edits(root)
-            root.is_due = any(one.requires_grad for one in root.shards)
-            root.gather()
         loss.backward()
         self._send_all()
         if not self._unwatched_rounds:
@@ -289,7 +255,7 @@ class Shards(Parallel):
             self._wait_for(Need.SUM, unit)
 
     def _send_all(self) -> None:
-        self._release_roots()
+        self._release_all()
         for unit in self._units:
             unit.is_due = bool(unit.arrived)
         for unit in reversed(self._units):
@@ -327,21 +293,35 @@ class Shards(Parallel):
 
     def gather_state(self, state: Any) -> list[Any]:
         """A sharded tensor is not sent. In each result, this process's own stands in its place."""
-        found: list[Tensor] = []
+        writer = _ShardsAside(file := io.BytesIO())
+        writer.dump(state)
+        states = processes.gather(file.getvalue())
+        return [_ShardsBack(io.BytesIO(one), writer.shards).load() for one in states]
 
-        def set_aside(value: Any) -> int | None:
-            if not sharded.is_sharded(value):
-                return None
-            found.append(value)
-            return len(found) - 1
 
-        def load(data: bytes) -> Any:
-            reader = type("Reader", (pickle.Unpickler,), {"persistent_load": found.__getitem__})
-            return reader(io.BytesIO(data)).load()
+class _ShardsAside(pickle.Pickler):
+    """Writes each sharded tensor as its number in `shards`."""
 
-        writer = type("Writer", (pickle.Pickler,), {"persistent_id": staticmethod(set_aside)})
-        writer(file := io.BytesIO()).dump(state)
-        return list(map(load, processes.gather(file.getvalue())))
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.shards: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not sharded.is_sharded(value):
+            return None
+        self.shards.append(value)
+        return len(self.shards) - 1
+
+
+class _ShardsBack(pickle.Unpickler):
+    """The reverse of `_ShardsAside`."""
+
+    def __init__(self, file: io.BytesIO, shards: list[Tensor]) -> None:
+        super().__init__(file)
+        self._shards = shards
+
+    def persistent_load(self, number: int) -> Tensor:
+        return self._shards[number]
 
 
 class _Hook:

@@ -66,10 +66,6 @@ class Parallel:
         """Around the user's code for one batch, which may call any layer of the model."""
         return nullcontext()
 
-    def in_optimizer(self) -> AbstractContextManager[None]:
-        """Around the clipping and the optimizer's step."""
-        return nullcontext()
-
     def begin_rounds(self, parameters: list[Tensor], count: int, may_overlap: bool) -> None:
         """Sum the gradients of the next `count` rounds, each of which ends with `end_round`.
 

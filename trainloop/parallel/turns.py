@@ -5,10 +5,9 @@ says what it is waiting for, and all then do the one thing whose turn it is. A p
 batch, has skipped a block or has finished its evaluation serves the others until they catch up.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +53,9 @@ class Turns:
         self._most_places = max(len(unit.shards) for unit in units)
         self._add_up: Callable[[], None] | None = None
 
+    def meet(self, is_in_users_code: bool) -> None:
+        self.wait_for(Need.SAME_LINE if is_in_users_code else Need.NOTHING)
+
     def wait_for(self, need: Need, unit: Unit | None = None) -> None:
         """Serve the others until it is this need's turn. For `SUM`, it sends the gradients too."""
         own = _Wish(
@@ -93,9 +95,9 @@ class Turns:
         if need == Need.SAME_LINE and len(wanted) < len(wishes):
             ranks = [rank for rank, wish in enumerate(wishes) if wish.need == need]
             raise UsageError(
-                f"process {ranks[0]} computes with sharded weights, as in `weight.norm().item()`, "
-                "where not all processes do, and would wait for them for ever. Do that in "
-                "optimizer_step or on_epoch_end, on all processes, and pass the result to self.log."
+                f"process {ranks[0]} needs the whole of a sharded tensor, as for `weight.norm()` "
+                "or torch.save, where not all processes do. Do that on all of them, in "
+                "optimizer_step or on_epoch_end, or take the weights from a checkpoint."
             )
         return own.need == need
 
@@ -121,21 +123,24 @@ class Turns:
             add_up()
 
 
-@contextmanager
-def before_torchs_collectives(wait: Callable[[], None]) -> Iterator[None]:
-    """Call `wait` before each barrier, and each collective that a sharded tensor sets off."""
+@cache
+def guard_collectives() -> list[torch.library.Library]:
+    """Have the processes meet before each barrier, and before each collective of DTensor's.
+
+    That lasts as long as what this returns, which the cache keeps.
+    """
 
     def guarded(operator: Any, keys: Any, *arguments: Any) -> Any:
-        wait()
+        processes.meet(is_in_users_code=True)
         return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
 
-    with ExitStack() as stack:
-        for namespace, names in _COLLECTIVES.items():
-            library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
-            for name in names:  # every call passes this key just before its device's kernel
-                operator = getattr(getattr(torch.ops, namespace), name).default
-                library.impl(name, partial(guarded, operator), "BackendSelect", with_keyset=True)
-        yield
+    libraries = [torch.library.Library(namespace, "IMPL") for namespace in _COLLECTIVES]
+    for library in libraries:
+        for name in _COLLECTIVES[library.ns]:
+            operator = getattr(getattr(torch.ops, library.ns), name).default
+            # Every call passes this key just before its device's kernel.
+            library.impl(name, partial(guarded, operator), "BackendSelect", with_keyset=True)
+    return libraries
 
 
 def _set_of(flags: list[float]) -> set[int]:

@@ -1,7 +1,6 @@
 """One module under FSDP2. Only this file knows FSDP2's insides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -14,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from trainloop import sharded
 from trainloop.parallel import processes
 from trainloop.parallel.buckets import in_buckets
+
+_FSDP_ATTRIBUTES = ("_is_fsdp_", "_fsdp_", "__composable_api")
 
 
 class Unit:
@@ -52,30 +53,29 @@ class Unit:
         self.arrived: dict[int, Tensor] = {}
         # Whether the backward pass under way may still give it gradients.
         self.is_due = False
-        # What ends with its forward pass.
-        self.while_running = ExitStack()
-        self._before_gather: Callable[[Unit], None] | None = None
+        # For a root, how many calls of its layers are under way.
+        self.depth = 0
+        # These two are told when FSDP2 is about to gather it, and when a gradient has arrived.
+        self.before_gather: Callable[[Unit], None] | None = None
+        self.on_gradient: Callable[[Unit, int], None] = lambda unit, place: None
+        self.gathered: list[Tensor] = []
+        self._were_trained: list[bool] = []
 
-    def connect(
-        self, before_gather: Callable[["Unit"], None], on_gradient: Callable[["Unit", int], None]
-    ) -> None:
+    def finish(self) -> None:
         """Call it once all units are made, and for a root first."""
         self._state._lazy_init()  # or whichever layer is called first would count as the root
         self.gather()  # which makes the gathered parameters, and sends nothing yet
-        for place, weight in enumerate(self._weights):
-            gathered = weight.unsharded_param
-            if gathered.is_floating_point():  # a frozen one may be trained later
-                hook = partial(self._take_gradient, place, on_gradient)
-                gathered.requires_grad_().register_post_accumulate_grad_hook(hook)
         self.release()
-        self._before_gather = before_gather
-
-    def gathered_for(self, shard: Tensor) -> Tensor:
-        """The parameter that stands in the shard's place during a pass."""
-        return next(one.unsharded_param for one in self._weights if one.sharded_param is shard)
-
-    def is_gathered_weight(self, value: Any) -> bool:
-        return value is not None and any(one.unsharded_param is value for one in self._weights)
+        self.gathered = [one.unsharded_param for one in self._weights]
+        for place, gathered in enumerate(self.gathered):
+            sharded.mark_as_gathered(gathered, self.shards[place])
+            if gathered.is_floating_point():  # a frozen one may be trained later
+                hook = partial(self._take_gradient, place)
+                gathered.requires_grad_().register_post_accumulate_grad_hook(hook)
+        # They would be state to the tracker, and make transformers' `generate` wait for the others.
+        for layer in self.module.modules() if self.is_root else ():
+            for key in [key for key in vars(layer) if key.startswith(_FSDP_ATTRIBUTES)]:
+                delattr(layer, key)
 
     # Weights.
 
@@ -84,12 +84,20 @@ class Unit:
         return bool(self._group and self._group.is_unsharded)
 
     def gather(self) -> None:
-        if self._group:
+        if self._group and not self.is_gathered:
             self._group.unshard()
             self._group.wait_for_unshard()
+            self._were_trained = [one.requires_grad for one in self.gathered]
 
     def release(self) -> None:
         """It also works after an error in the middle of a forward pass."""
+        # The user's code may have frozen or thawed what it found in the module.
+        for shard, gathered, before in zip(
+            self.shards, self.gathered, self._were_trained, strict=False
+        ):
+            if gathered.requires_grad != before:
+                shard.requires_grad_(gathered.requires_grad)
+        self._were_trained = []
         idle = type(self._state._training_state).IDLE
         self._state._training_state = idle
         if self.is_root:
@@ -97,6 +105,11 @@ class Unit:
         if self._group:
             self._group._training_state = idle
             self._group.reshard()
+
+    def follow(self, shard: Tensor) -> None:
+        """After an assignment to its `.data`."""
+        self.release()
+        next(one for one in self._weights if one.sharded_param is shard).reset_sharded_param()
 
     def edited_place(self) -> int | None:
         """That of a gathered weight which differs from its shard, and so would lose the edit."""
@@ -113,8 +126,8 @@ class Unit:
 
     def __call__(self, output_tensor: Tensor, **_: Any) -> None:
         """This process's own part is in the output already."""
-        if self._before_gather:
-            self._before_gather(self)
+        if self.before_gather:
+            self.before_gather(self)
             _share_rows(_bytes_of(output_tensor).view(processes.size(), -1))
 
     def lend(self) -> None:
@@ -126,14 +139,12 @@ class Unit:
 
     # Gradients.
 
-    def _take_gradient(
-        self, place: int, on_gradient: Callable[["Unit", int], None], gathered: Tensor
-    ) -> None:
+    def _take_gradient(self, place: int, gathered: Tensor) -> None:
         gradient, gathered.grad = gathered.grad, None
         assert gradient is not None
         earlier, gradient = self.arrived.get(place), gradient.detach().to_dense()
         self.arrived[place] = gradient if earlier is None else earlier + gradient
-        on_gradient(self, place)
+        self.on_gradient(self, place)
 
     @property
     def has_all_gradients(self) -> bool:

@@ -197,7 +197,7 @@ def _unchanging(name: str, value: Any) -> Any:
     if isinstance(value, (float, int)):
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
-        value = sharded.whole(value)
+        value = sharded.whole(value)  # which a weight of one element may be
         return value.item() if value.is_cpu else value.detach().reshape(()).clone()
     if getattr(value, "size", None) != 1:
         raise UsageError(f"{name!r} cannot be logged: it must be a single number")

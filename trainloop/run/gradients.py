@@ -19,8 +19,7 @@ def clip_gradients(
         return None
     norm = parallel.norm(parameters, gradients)
     if max_norm is not None:
-        with parallel.in_optimizer():
-            nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         for parameter in parameters:
             _values_of(parameter)  # torch leaves a sparse one marked as not coalesced
     return norm

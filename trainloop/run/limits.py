@@ -123,7 +123,11 @@ class Limits:
         before = tracker.bookmark(TO_NOTICE)
         yield
         self._parallel.release()
-        self._say_own(before.path_of(one.slot) for one in before.changes(spared=[Zone.GLOBALS]))
+        # A weight that a hook computes anew for each pass, as pruning does, has a graph.
+        changes = before.changes(spared=[Zone.GLOBALS])
+        self._say_own(
+            before.path_of(c.slot) for c in changes if not getattr(c.now, "grad_fn", None)
+        )
 
     def note_own_state(self, entries: list[dict[str, Any]]) -> None:
         """`entries` are those of a checkpoint's processes."""

@@ -35,7 +35,8 @@ class Rounds:
         device: torch.device,
     ) -> None:
         self.own_weight = sum(own_weights)
-        self._count, self._parts, self._parallel = size and _rounds_for(size), parts, parallel
+        self._count = None if size is None else _rounds_for(size)
+        self._parts, self._parallel = parts, parallel
         self._meter, self._device = meter, device
         # The weights travel while the first forward pass runs.
         padding = [0.0] * (_rounds_for(full_size) - len(own_weights))

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from trainloop import sharded
+from trainloop.errors import UsageError
 from trainloop.parallel.single import Parallel
 from trainloop.run import placement
 from trainloop.tracking import kinds
 from trainloop.tracking.baseline import Baseline, Effort, is_variable_data
 from trainloop.tracking.kinds import Kind
 from trainloop.tracking.nodes import Zone
+from trainloop.tracking.optimizers import is_optimizer, parameters_of
 from trainloop.tracking.parts import Parts
 from trainloop.tracking.tracker import SHALLOW_CELLS, Roots
 from trainloop.tracking.walk import Scope
@@ -43,7 +45,7 @@ def spread(roots: Roots, parts: Parts, parallel: Parallel, device: torch.device)
     """
     if not parallel.is_sharded:
         return
-    modules, optimizers = placement.modules_to_move(parts), parts.all_optimizers
+    modules, optimizers = placement.modules_to_move(parts), _with_inner(parts.all_optimizers)
     starts = [("trainer", roots, Zone.TRAINER)]
     starts += [(f"optimizer {n}", vars(one), Zone.UPDATES) for n, one in enumerate(optimizers)]
     scope, effort = Scope(stops_at=roots.is_ignored), Effort(SHALLOW_CELLS, hashed_bytes=0)
@@ -66,6 +68,20 @@ def spread(roots: Roots, parts: Parts, parallel: Parallel, device: torch.device)
             replaced.setdefault(id(tensor), (tensor, new))
     for holder in holders if replaced else ():
         _replace_in(holder, replaced)
+    for optimizer in optimizers:
+        if any(id(weight) in replaced for weight in parameters_of(optimizer)):
+            raise UsageError(
+                f"a {type(optimizer).__name__} keeps its weights where train.shard cannot put "
+                "their shards, and would train nothing. Use another optimizer."
+            )
+
+
+def _with_inner(optimizers: list[Any]) -> list[Any]:
+    found = list(optimizers)
+    for optimizer in found:  # which grows on the way
+        inner = filter(is_optimizer, vars(optimizer).values())
+        found += [one for one in inner if not any(one is other for other in found)]
+    return found
 
 
 def _is_long(holder: Any) -> bool:

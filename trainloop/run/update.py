@@ -270,8 +270,7 @@ class Update:
             self._rollback.before_stepping(optimizer, closures.may_reevaluate(optimizer))
         self.is_stepping = True
         try:
-            with self._parallel.in_optimizer():
-                closures.step(optimizer, reevaluate, lambda: self.closure_loss(optimizer))
+            closures.step(optimizer, reevaluate, lambda: self.closure_loss(optimizer))
         except _BadPass as bad:
             self._skip()
             return bad.args[0]

@@ -99,8 +99,7 @@ def explain_moved(difference: Difference, route: str) -> str:
     return (
         f"The run resumes exactly on the same number of processes. Moved from {route}, it differs "
         f"at step {difference.step}, first in {difference.what}.\n"
-        "Look for code that reads the rank or the number of processes, and for a sum over sharded "
-        "weights without full_tensor()."
+        "Look for code that reads the rank or the number of processes."
     )
 
 

@@ -38,7 +38,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.hooks import RemovableHandle
 from tqdm import tqdm
 
-from trainloop import rng
+from trainloop import rng, sharded
 from trainloop.config import TrainConfig
 from trainloop.hashing import closure_of, is_wrapper
 from trainloop.state import RunState
@@ -57,8 +57,7 @@ HOOKS = {*MODULE_HOOKS, *TENSOR_HOOKS}
 # A module's made-up attribute, which lists its buffers and whether each is persistent.
 BUFFER_NAMES = "<buffers>"
 _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"} - {"training"}
-# What sharding puts on a module: attributes by the start of their names, and hooks by their homes.
-_SHARDING_ATTRIBUTES = ("_is_fsdp_", "_fsdp_", "__composable_api")
+# Where the hooks come from that sharding puts on a module.
 _SHARDING_HOMES = ("torch.distributed.fsdp._fully_shard", "trainloop.parallel")
 _OPTIMIZER_INTERNALS = re.compile(r"step|_optimizer_\w+_hooks|_(opt_called|zero_grad|warned).*")
 
@@ -256,7 +255,9 @@ def is_handle(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """The module that `torch.compile` has wrapped, or else the value itself."""
+    """The module that `torch.compile` has wrapped, a gathered weight's shard, or else the value."""
+    if type(value) is nn.Parameter:
+        return sharded.shard_of(value)
     if kind_of_class(type(value)) is Kind.MODULE and "_orig_mod" in value._modules:
         return value._modules["_orig_mod"]
     return value
@@ -310,8 +311,6 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 def _module_attributes(module: nn.Module) -> dict[str, Any]:
     found = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
-    if "_is_fsdp_managed_module" in found:
-        found = {key: one for key, one in found.items() if not key.startswith(_SHARDING_ATTRIBUTES)}
     if buffers := dict(module._buffers.items()):
         fleeting = module._non_persistent_buffers_set
         found[BUFFER_NAMES] = tuple((name, name not in fleeting) for name in buffers)
@@ -437,7 +436,7 @@ def is_same(one: Any, other: Any) -> bool:
         return True
     cls = type(one)
     if cls is not type(other):
-        return False
+        return isinstance(one, Tensor) and unwrapped(one) is unwrapped(other)
     if kind_of_class(cls) is Kind.VALUE:
         return bool(one == other) and (not isinstance(one, float) or repr(one) == repr(other))
     if issubclass(cls, tuple):
