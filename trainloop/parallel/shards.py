@@ -131,7 +131,7 @@ class Shards(Parallel):
 
     def _enter_root(self, root: Unit, *_: object) -> None:
         root.depth += 1
-        root.gather()
+        root.hold()
         self._enter_block(root)
 
     def _leave_root(self, root: Unit, layer: nn.Module, *_: object) -> None:

@@ -26,7 +26,7 @@ class Unit:
     Args:
         name: The module's path.
         module: All its weights are sharded, but for `left_whole` and those of earlier units.
-        is_root: Whether it holds the other units. Then its weights stay until `release`.
+        is_root: Whether it holds the other units. Then its weights stay after its forward pass.
     """
 
     def __init__(
@@ -42,7 +42,6 @@ class Unit:
         wrapped: Any = fully_shard(
             module, mesh=mesh, reshard_after_forward=not is_root, ignored_params=left_whole
         )
-        wrapped.set_reshard_after_backward(not is_root, recurse=False)
         wrapped.set_custom_all_gather(self)
         self._state = wrapped._get_fsdp_state()
         module.__class__ = cls  # FSDP2 has renamed it, and transformers looks up layers by class
@@ -89,6 +88,12 @@ class Unit:
             self._group.wait_for_unshard()
             self._were_trained = [one.requires_grad for one in self.gathered]
 
+    def hold(self) -> None:
+        """Gather it, and keep it until `release`, even through a backward pass."""
+        self.gather()
+        if self._group:
+            self._group.reshard_after_backward = False
+
     def release(self) -> None:
         """It also works after an error in the middle of a forward pass."""
         # The user's code may have frozen or thawed what it found in the module.
@@ -103,7 +108,7 @@ class Unit:
         if self.is_root:
             self._state._state_ctx.iter_forward_root = None
         if self._group:
-            self._group._training_state = idle
+            self._group._training_state, self._group.reshard_after_backward = idle, True
             self._group.reshard()
 
     def follow(self, shard: Tensor) -> None:
