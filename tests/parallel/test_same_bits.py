@@ -85,6 +85,16 @@ class Moody(Stack):
         return self.head(self.rare(h) if self.training and x[0, 0] % 7 == 0 else h)
 
 
+class Contrary(Stack):
+    """Batches take the same blocks in opposite orders, so no block is finished on all at once."""
+
+    def forward(self, x):
+        h = self.first(x / 30)
+        for block in self.blocks[:: 1 if x[0, 0] % 2 else -1]:
+            h = block(h)
+        return self.head(h)
+
+
 class Tied(Stack):
     def __init__(self):
         super().__init__(depth=4)
@@ -139,7 +149,7 @@ class Viewing(nn.Module):
 
 
 @both_ways
-@pytest.mark.parametrize("model", [Moody, Tied, Checkpointed, Sparse, Convolved, Viewing])
+@pytest.mark.parametrize("model", [Moody, Contrary, Tied, Checkpointed, Sparse, Convolved, Viewing])
 def test_models(model, shard, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 200)
     optimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1 * (model != Sparse))
