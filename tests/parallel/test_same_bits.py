@@ -1,6 +1,7 @@
 """One digest and one metrics.jsonl on any number of processes, as replicas and as shards."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,7 @@ class Logging(Trainer):
         return 0.1 + batch[0].abs().mean().item() / 7
 
     def compute_loss(self, batch):
-        self.log(size=batch[0].abs().mean())
+        self.log(size=batch[0].abs().mean(), wave=math.sin(batch[0].sum()))
         return super().compute_loss(batch)
 
     def optimizer_step(self):
@@ -154,6 +155,8 @@ def test_models(model, shard, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 200)
     optimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1 * (model != Sparse))
     options = {"model": model, "optimizer": optimizer, "epochs": 1}
+    if model is Contrary:  # so that neighbours disagree
+        options["loader"] = lambda: SeededLoader(Augmented(32), 3, shuffle=False)
     assert_same(shard=shard, **options)
     if shard:
         make(checkpoint_dir="whole", **options).fit()
