@@ -34,7 +34,7 @@ from trainloop.run import opening, resume
 sys.path.insert(0, str(ROOT / "recipes"))
 from pretrain_gpt import GPT, Corpus, Passages
 
-STEPS, ROUNDS = 14, 7
+STEPS, ROUNDS = 14, 5
 # Layers, width and batch size. The large one has 38 million weights, and 453 MB of state.
 SHAPES, LARGE = ((2, 64, 32), (4, 256, 8)), (12, 512, 1)
 corpus = Corpus(None, 64)
@@ -105,7 +105,7 @@ def replicas():
 
 def shards():
     compare_steps(
-        "FSDP2 by hand", sharded, {"trainloop": partial(ours, shard=True)}, [*SHAPES, (4, 768, 8)]
+        "FSDP2 by hand", sharded, {"trainloop": partial(ours, shard=True)}, [*SHAPES, (4, 512, 8)]
     )
 
 

@@ -96,7 +96,7 @@ def _leave() -> None:
     global _host_group
     is_clean = _are_in_step and not hasattr(sys, "last_value")  # which an uncaught error sets
     if is_clean and dist.is_initialized():
-        with suppress(RuntimeError):  # another process may have failed since
+        with suppress(RuntimeError, TrainloopError):  # another process may have failed since
             meet()
     _host_group = None
     gc.collect()  # a group that is still referenced at exit can abort the process

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from trainloop.errors import UsageError
 from trainloop.parallel import processes
@@ -131,7 +132,10 @@ def guard_collectives() -> list[torch.library.Library]:
     """
 
     def guarded(operator: Any, keys: Any, *arguments: Any) -> Any:
-        processes.meet(is_in_users_code=True)
+        # A barrier of another group may be another thread's, or only some processes'.
+        is_barrier = operator is torch.ops.c10d.barrier.default
+        if not is_barrier or dist.ProcessGroup.unbox(arguments[1]) is dist.group.WORLD:
+            processes.meet(is_in_users_code=True)
         return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
 
     libraries = [torch.library.Library(namespace, "IMPL") for namespace in _COLLECTIVES]
