@@ -1,6 +1,6 @@
 """Several processes, against hand-written loops with DistributedDataParallel and FSDP2.
 
-torchrun --nproc-per-node 2 tests/benchmarks/processes.py [replicas] [shards] [memory] [checkpoint]
+torchrun --nproc-per-node 2 tests/benchmarks/processes.py [replicas] [shards] [checkpoint] [memory]
 torchrun --nproc-per-node 3 tests/benchmarks/processes.py save_for_restore FOLDER
 torchrun --nproc-per-node 2 tests/benchmarks/processes.py restore FOLDER
 """
@@ -278,6 +278,6 @@ def restore():
 
 
 processes.join()
-names = sys.argv[1:] or ["replicas", "shards", "memory", "checkpoint"]
+names = sys.argv[1:] or ["replicas", "shards", "checkpoint", "memory"]
 for name in names[:1] if "restore" in names[0] else names:
     globals()[name]()
