@@ -25,7 +25,7 @@ _NEED_WHOLE = {
     *("bernoulli", "bernoulli_", "exponential_", "dropout", "multinomial"),
     *("sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "std", "var", "normalize"),
     *("max", "min", "amax", "amin", "any", "all", "equal", "allclose", "item", "tolist", "numpy"),
-    *("view", "reshape", "flatten", "ravel"),
+    *("__float__", "__int__", "__bool__", "view", "reshape", "flatten", "ravel"),
     *("__setitem__", "index_put_", "index_fill_", "index_copy_", "index_add_", "__reduce_ex__"),
 }
 # The views of whole copies that have been handed out, each as a tensor that shares its version.
@@ -71,9 +71,14 @@ def _call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) 
         is_init = getattr(func, "__module__", None) == "torch.nn.init"
         if not (is_mixed or is_init or name in _NEED_WHOLE):
             result = func(*args, **kwargs)
-            if all(sharded.is_by_rows(one) for one in _tensors_in(result) if type(one) is DTensor):
+            # One that is transposed stays DTensor's, and must not be edited a second time.
+            if _are_by_rows(_tensors_in(result)) or not _are_by_rows(tensors):
                 return result
         return _on_whole(func, args, kwargs)
+
+
+def _are_by_rows(tensors: list[Tensor]) -> bool:
+    return all(sharded.is_by_rows(one) for one in tensors if type(one) is DTensor)
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:
